@@ -1,0 +1,1 @@
+"""Judging a fill: expected error, the self-check and their pictures."""

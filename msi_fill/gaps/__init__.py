@@ -1,0 +1,1 @@
+"""Deciding which pixels are gaps, and why."""

@@ -1,0 +1,1 @@
+"""Opening sources as scenes, and writing results."""

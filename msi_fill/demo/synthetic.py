@@ -1,0 +1,84 @@
+"""Dates of one made-up place, with and without their clouds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import rasterio
+from affine import Affine
+
+from msi_fill.demo.ground import Ground
+from msi_fill.demo.sky import overcast
+
+BANDS = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12")
+CRS = "EPSG:32633"
+TRANSFORM = Affine(10, 0, 500_000, 0, -10, 5_000_000)
+MIDSUMMER = np.datetime64("2024-06-28")
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """Dates in time order, as uint16 reflectance x 10000. The last is the scene, and the one before its history."""
+
+    days: np.ndarray  # datetime64 (date,)
+    observed: np.ndarray  # (date, band, y, x)
+    clear: np.ndarray  # the same without clouds
+    scl: np.ndarray  # uint8 (date, y, x), Sentinel-2's scene classes
+
+    @property
+    def scene(self) -> np.ndarray:
+        return self.observed[-1]
+
+    @property
+    def history(self) -> np.ndarray:
+        return self.observed[-2]
+
+    @property
+    def truth(self) -> np.ndarray:
+        return self.clear[-1]
+
+    @property
+    def mask(self) -> np.ndarray:
+        """(y, x): the scene's clouds and shadows. Everywhere else the scene equals the truth."""
+        return np.isin(self.scl[-1], (3, 9))
+
+    def save(self, path: Path, date: int = -1) -> Path:
+        """Write one date as a GeoTIFF of 13 bands and SCL."""
+        layers = np.concatenate([self.observed[date], self.scl[date][None]])
+        count, height, width = layers.shape
+        with rasterio.open(
+            path, "w", "GTiff", width, height, count, CRS, TRANSFORM, "uint16", nodata=0, compress="deflate"
+        ) as file:
+            file.write(layers)
+            file.descriptions = (*BANDS, "SCL")
+            file.update_tags(DATE=str(self.days[date]), SYNTHETIC="made by msi-fill's demo; not a real place")
+        return path
+
+
+def landscape(
+    size: int | tuple[int, int] = 256,
+    seed: int = 0,
+    *,
+    dates: int = 2,
+    cover: float | Sequence[float] = 0.3,
+    days_apart: int = 20,
+) -> Landscape:
+    """Make up a place. `cover` is the share under cloud or shadow: one for each date, or one for the last alone."""
+    shape = (size, size) if isinstance(size, int) else size
+    covers = list(cover) if isinstance(cover, Sequence) else [0.0] * (dates - 1) + [cover]
+    days = MIDSUMMER + days_apart * (np.arange(dates) - dates // 2)
+    land, seasons, weather = np.random.default_rng(seed).spawn(3)
+    ground = Ground(land, shape)
+    observed, clear, scl = [], [], []
+    for day, share in zip(days, covers, strict=True):
+        image = ground.on(day.item().timetuple().tm_yday, seasons)
+        cloudy, cloud, shadow = overcast(weather, image, share)
+        clear.append(_stored(image))
+        observed.append(_stored(cloudy))
+        scl.append(np.select([cloud, shadow, ground.water, image[7] > 2.3 * image[3]], [9, 3, 6, 4], 5))
+    return Landscape(days, np.stack(observed), np.stack(clear), np.array(scl, np.uint8))
+
+
+def _stored(image: np.ndarray) -> np.ndarray:
+    return np.maximum(image.round(), 1).astype(np.uint16)

@@ -1,0 +1,137 @@
+"""Training AdaFill's network, on one scene or on many, and filling with it."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from msi_fill.errors import TooCloudyError
+from msi_fill.methods.base import Context, Estimate, Model
+from msi_fill.methods.papers import adafill_network, fitting
+from msi_fill.methods.papers.adafill import AdaFill
+from msi_fill.methods.papers.adafill_network import MULTIPLE, AdaFillNetwork
+from msi_fill.methods.papers.child_masks import child_mask
+from msi_fill.methods.papers.images import padded, rgb_history, white_point
+from msi_fill.patch import Image, Patch
+from msi_fill.progress import track
+
+MASK_SIDE = 256  # the paper's masks are drawn at this size; smaller crops see a part of one
+HISTORY_DROPPED = 0.1  # share of crops that lose the history, so that the network can fill where that is cloudy too
+HOLES, HISTORY = 3, slice(4, None)  # channels of the input
+
+
+def network_input(patch: Patch, white: float, history: bool) -> np.ndarray:
+    """(channel, y, x): RGB in -1..1 with holes at +1, and the holes; the history's RGB, and where it is known."""
+    scene = patch.scene
+    channels = [np.where(scene.seen, _signed(scene, white), 1), ~scene.seen[None]]
+    if history:
+        past = rgb_history(patch.guides) or scene.hiding(np.array(True))
+        channels += [np.where(past.seen, _signed(past, white), 0), past.seen[None]]
+    return np.concatenate(channels, dtype=np.float32)
+
+
+def _signed(image: Image, white: float) -> np.ndarray:
+    return np.clip(image.values * (2 / white) - 1, -1, 1)
+
+
+class AdaFillFit:
+    def __init__(self, settings: AdaFill, images: Sequence[np.ndarray], context: Context) -> None:
+        """`images` come from `network_input`."""
+        self.settings, self.context, self.rng = settings, context, context.rng("adafill")
+        side = min(settings.crop, max(max(image.shape[1:]) for image in images))
+        self.side = side + -side % MULTIPLE
+        self.images = [padded(image, 1, self.side, mirror=True) for image in images]
+        clear = np.array([(1 - image[HOLES]).sum(dtype=float) for image in self.images])
+        if not clear.any():
+            raise TooCloudyError("adafill has no pixel with clear red, green and blue to learn from")
+        self.shares = clear / clear.sum()
+        self.device = fitting.pick_device(context.device)
+        history = len(images[0]) > HISTORY.start
+        network = adafill_network.start(settings.checkpoint, settings.width, settings.blocks, history, self.rng)
+        self.network = network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimiser = torch.optim.Adam(self.network.parameters(), settings.rate, betas=(0.5, 0.9))
+        self.losses: list[float] = []
+        fitting.keep_freed_memory()
+
+    def example(self) -> tuple[np.ndarray, np.ndarray]:
+        """An input with a child mask cut into it, and the crop that it was made from."""
+        rng = self.rng
+        image = self.images[rng.choice(len(self.images), p=self.shares)]
+        parent = image[HOLES] > 0
+        crop = image[:, *self._square_around(~parent)]
+        child = child_mask(parent, max(self.side, min(MASK_SIDE, max(parent.shape))), rng)
+        child = child[self._square_around(child)]
+        if self.settings.flips:
+            crop = np.flip(crop, [axis for axis in (1, 2) if rng.random() < 0.5])
+        cut = crop.copy()
+        cut[:HOLES, child] = 1
+        cut[HOLES] = child  # the real gaps stay white, but unmarked, as in the paper
+        if rng.random() < HISTORY_DROPPED:
+            cut[HISTORY] = 0
+        return cut, crop
+
+    def _square_around(self, pixels: np.ndarray) -> tuple[slice, ...]:
+        middle = np.unravel_index(self.rng.choice(np.flatnonzero(pixels)), pixels.shape)
+        corner = np.clip(np.array(middle) - self.side // 2, 0, np.array(pixels.shape) - self.side)
+        return tuple(slice(start, start + self.side) for start in corner)
+
+    def step(self) -> None:
+        examples = zip(*(self.example() for _ in range(self.settings.batch)), strict=True)
+        cut, crops = (_tensor(np.stack(batch), self.device) for batch in examples)
+        clear = 1 - crops[:, HOLES, None]
+        loss = ((self.network(cut) - crops[:, :HOLES]).abs() * clear).sum() / (3 * clear.sum())
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+        self.losses.append(loss.item())
+
+    def run(self) -> AdaFillNetwork:
+        steps, rate = self.settings.steps, self.settings.rate
+        for step in track(range(steps), "adafill", self.context.quiet):
+            if self.settings.decay:
+                self.optimiser.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+            self.step()
+            fitting.check_progress(self.losses, "adafill")
+        self.optimiser.zero_grad()
+        return self.network.cpu().eval().requires_grad_(False)
+
+
+def _tensor(batch: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.tensor(batch, device=device).contiguous(memory_format=torch.channels_last)
+
+
+@dataclass(frozen=True)
+class AdaFillModel(Model):
+    network: AdaFillNetwork
+    white: float
+    device: str
+    save_stages: bool
+
+    def fill(self, patch: Patch) -> Estimate:
+        device = fitting.pick_device(self.device)
+        image = network_input(patch, self.white, history=self.network.first.in_channels > HISTORY.start)
+        output = copy.deepcopy(self.network).to(device)(_tensor(padded(image, MULTIPLE, mirror=True)[None], device))
+        painted = (output[0, :, : image.shape[1], : image.shape[2]].cpu().numpy() + 1) * (self.white / 2)
+        values = np.where(patch.scene.known, patch.scene.values, painted)
+        return Estimate(values, layers={"rgb": values} if self.save_stages else {})
+
+
+def adapt(settings: AdaFill, patches: Sequence[Patch], context: Context) -> AdaFillModel:
+    white = white_point([patch.scene for patch in patches])
+    # A checkpoint that was trained with histories keeps its inputs for one, and sees that there is none.
+    history = settings.history and bool(patches[0].guides or settings.checkpoint)
+    network = AdaFillFit(settings, [network_input(patch, white, history) for patch in patches], context).run()
+    return AdaFillModel(network, white, context.device, settings.save_stages)
+
+
+def seconds(settings: AdaFill, shape: tuple[int, int], context: Context) -> tuple[float, float]:
+    """From a few steps on small crops, scaled by area. Filling takes a third of the work of training."""
+    small = replace(settings, crop=min(settings.crop, 64), batch=min(settings.batch, 4))
+    image = context.rng("adafill", "timing").random((8 if settings.history else 4, small.crop, small.crop), np.float32)
+    image[HOLES] = 0
+    a_pixel = fitting.seconds_a_step(AdaFillFit(small, [image], context).step) / (small.batch * small.crop**2)
+    side = min(settings.crop, max(shape))
+    return a_pixel * settings.steps * settings.batch * side**2, a_pixel * shape[0] * shape[1] / 3

@@ -1,0 +1,78 @@
+"""Deep Image Prior: a new network is fitted to each window's known entries. It is both Direct-DIP and the lift."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Sample
+from msi_fill.methods.papers import checks
+from msi_fill.methods.papers.images import WHITE, mosaic
+from msi_fill.patch import Image, Patch
+
+# Nothing ties down a band that a window hardly sees, so there a strip of the scene's clear ground is fitted as well.
+LEAST_KNOWN = 0.02
+STRIP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Dip(Method):
+    steps: int = field(default=4000, metadata={"help": "gradient steps for each window"})
+    rate: float = field(default=0.02, metadata={"help": "Adam's learning rate"})
+    history: bool | None = field(
+        default=None, metadata={"help": "fit the history's bands too; unless set, Direct-DIP does and the lift doesn't"}
+    )
+
+    window = 256
+    halo = 32
+    quick = False
+    reach = None
+
+    def __post_init__(self) -> None:
+        checks.positive("dip", steps=self.steps, rate=self.rate)
+
+    def seconds(self, shape: tuple[int, int], bands: int, context: Context) -> tuple[float, float]:
+        from msi_fill.methods.papers.dip_fit import DipFit
+        from msi_fill.methods.papers.fitting import seconds_a_step
+
+        rng = context.rng("dip", "timing")
+        values = rng.random((bands, *shape), np.float32)
+        return 0, self.steps * seconds_a_step(DipFit(values, values > 0, self.rate, rng, context.device).step)
+
+    def learn(self, sample: Sample, context: Context) -> Learned:
+        clearest = self.targets(max(sample.patches, key=lambda patch: patch.scene.known.sum()))
+        clear = uniform_filter1d(clearest.known.mean(axis=(0, 2)), STRIP_ROWS, mode="constant")
+        top = max(int(clear.argmax()) - STRIP_ROWS // 2, 0)
+        return Learned(DipModel(self, context, clearest.crop(slice(top, top + STRIP_ROWS), slice(None))))
+
+    def targets(self, patch: Patch) -> Image:
+        """The network's outputs: the scene's bands, then the history's."""
+        history = None if self.history is False else mosaic(patch.guides)
+        if history is None:
+            return patch.scene
+        values = np.concatenate([patch.scene.values, history.values])
+        return Image(values, np.concatenate([patch.scene.known, history.known]), patch.scene.roles + history.roles)
+
+
+@dataclass(frozen=True)
+class DipModel(Model):
+    settings: Dip
+    context: Context
+    strip: Image
+
+    def fill(self, patch: Patch) -> Estimate:
+        from msi_fill.methods.papers.dip_fit import DipFit
+
+        targets = self.settings.targets(patch)
+        values, known = targets.values, targets.known
+        if patch.scene.known.mean(axis=(1, 2)).min() < LEAST_KNOWN:
+            values, known = _above(values, self.strip.values), _above(known, self.strip.known)
+        rng = self.context.rng("dip", tuple(map(int, patch.window)))
+        fit = DipFit(values / WHITE, known, self.settings.rate, rng, self.context.device)
+        bands, rows, _ = patch.scene.values.shape
+        return Estimate(fit.run(self.settings.steps, self.context)[:bands, :rows] * WHITE)
+
+
+def _above(image: np.ndarray, strip: np.ndarray) -> np.ndarray:
+    columns = np.arange(image.shape[2]) % strip.shape[2]
+    return np.concatenate([image, strip[:, :, columns]], axis=1)

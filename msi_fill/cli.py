@@ -1,0 +1,171 @@
+"""The msi-fill command. Heavy imports wait until they are needed, so that --help answers at once."""
+
+import os
+import signal
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from msi_fill import __version__
+from msi_fill.errors import MsiFillError, UsageError
+from msi_fill.jobs import read_job
+from msi_fill.naming import redact
+
+if TYPE_CHECKING:
+    from msi_fill.outcome import Outcome
+
+FAILED, WRONG_USAGE, TOO_CLOUDY, INTERRUPTED = 1, 2, 3, 130
+NOT_IN_JOBS = ("job", "demo", "list_settings", "version")
+EPILOG = """\b
+Examples:
+  msi-fill --demo
+  msi-fill scene.tif --history past.tif
+  msi-fill "scenes/*.tif" --history may.tif --history june.tif -o filled/
+
+\b
+Exit status: 0 done, 1 a scene failed, 2 wrong usage,
+3 nothing failed but a scene was too cloudy to fill."""
+
+
+class Names(click.ParamType):
+    name = "B02,B03,..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[str]:
+        names = value if isinstance(value, list) else str(value).split(",")
+        return [str(name).strip() for name in names]
+
+
+@click.command(epilog=EPILOG, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.argument("scenes", nargs=-1, metavar="[SCENE]...")
+@click.option("--history", metavar="PATH", multiple=True, help="Another date of the place, or a pattern. Repeatable.")
+@click.option("--mask", metavar="PATH", help="The scene's gaps (non-zero, SCL or QA), in place of cloud detection.")
+@click.option("-o", "--output", metavar="PATH", help="Output file, or folder. Default: NAME_filled.tif by the scene.")
+@click.option("--method", metavar="NAME", help="internal (default), linear, dip, edge-guided, sd-inpaint or adafill.")
+@click.option("--lift", metavar="NAME", help="Stage two of the last three: dip (default), internal or linear.")
+@click.option("--set", metavar="STAGE.KEY=VALUE", multiple=True, help="A method's setting. Repeatable.")
+@click.option("--list-settings", is_flag=True, help="List every method's settings and exit.")
+@click.option("--no-clouds", is_flag=True, help="Detect no clouds anywhere.")
+@click.option("--no-scene-clouds", is_flag=True, help="Detect clouds in the histories only.")
+@click.option("--aoi", metavar="PATH_OR_BOUNDS", type=click.UNPROCESSED, help="Only this GeoJSON area or W,S,E,N.")
+@click.option("--max-error", metavar="VALUE", type=click.FloatRange(0), help="Leave empty where error90 is larger.")
+@click.option("--bands", type=Names(), help="Band names for files that carry none.")
+@click.option("--keep-bands", type=Names(), help="The bands to write. Default: all.")
+@click.option("--resolution", metavar="METRES", type=float, help="For sources with several grids. Default: finest.")
+@click.option("--offset", metavar="VALUE", type=click.UNPROCESSED, help="Override the radiometric offset.")
+@click.option("--report", is_flag=True, help="Also write NAME_filled.report.html.")
+@click.option("--cog", is_flag=True, help="Write Cloud Optimized GeoTIFFs, with overviews.")
+@click.option("--overwrite", is_flag=True, help="Replace existing outputs.")
+@click.option("--json", is_flag=True, help="Print one JSON line a scene on standard output.")
+@click.option("--job", metavar="FILE", type=Path, help="A TOML file of these options; the command line overrides it.")
+@click.option("--seed", metavar="N", type=click.IntRange(0), help="Default: 0.")
+@click.option("--device", metavar="NAME", help="auto (default), cpu, cuda, cuda:1 or mps.")
+@click.option("--window", metavar="PIXELS", type=click.IntRange(1), help="Side of the squares filled at a time.")
+@click.option("--workers", metavar="N", type=click.IntRange(1), help="Windows at a time. Default: one a core, to 16.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed scheduler.")
+@click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
+@click.option("--demo", is_flag=True, help="Make a synthetic scene in msi-fill-demo/ and fill it.")
+@click.version_option(__version__, prog_name="msi-fill", message="%(prog)s %(version)s")
+@click.pass_context
+def command(context: click.Context, /, job: Path | None, demo: bool, list_settings: bool, **typed: Any) -> None:
+    """Fill clouds, shadows and sensor gaps in each SCENE from other dates of the same place.
+
+    Writes NAME_filled.tif, and NAME_filled.quality.tif with each pixel's source and likely error.
+    """
+    if list_settings:
+        from msi_fill.methods import settings_help
+
+        click.echo(settings_help())
+        return
+    try:
+        options = _merged(context, typed, job)
+        as_json = options.pop("json", False)
+        status = (_run_demo if demo else _run_scenes)(options, as_json)
+    except MsiFillError as error:
+        click.echo(f"error: {redact(str(error))}", err=True)
+        status = WRONG_USAGE if isinstance(error, UsageError) else FAILED
+    except KeyboardInterrupt:
+        click.echo("interrupted; run the command again to finish", err=True)
+        os._exit(INTERRUPTED)  # files are tidied by now, and a normal exit would wait for running fits
+    context.exit(status)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # job schedulers stop a run this way
+    command(windows_expand_args=False)
+
+
+def _merged(context: click.Context, typed: dict[str, Any], job: Path | None) -> dict[str, Any]:
+    """The options that were given: the job file's, overridden by the command line's."""
+    given = {name: value for name, value in typed.items() if value is not False and value not in (None, ())}
+    filed = _job_options(context, job) if job else {}
+    settings = filed.get("set", {}) | dict(map(_setting, typed["set"]))
+    return filed | given | {"set": settings}
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"--set {text}: write STAGE.KEY=VALUE, such as dip.steps=500")
+    return key.strip(), value
+
+
+def _job_options(context: click.Context, job: Path) -> dict[str, Any]:
+    """A job file's values, held to the same rules as typed ones."""
+    parameters = {str(each.name): each for each in context.command.params if each.name not in NOT_IN_JOBS}
+    options = read_job(job, parameters)
+    for name, value in options.items():
+        parameter = parameters[name]
+        if name == "set" or parameter.multiple or parameter.nargs < 0 or parameter.type is click.UNPROCESSED:
+            continue
+        is_names = isinstance(parameter.type, Names)
+        try:
+            if isinstance(value, dict) or (isinstance(value, list) and not is_names):
+                raise click.BadParameter("it takes one value")
+            options[name] = parameter.type.convert(value if is_names else str(value), parameter, context)
+        except click.BadParameter as error:
+            raise UsageError(f"{job}: {name.replace('_', '-')}: {error.message}") from error
+    return options
+
+
+def _run_demo(options: dict[str, Any], as_json: bool) -> int:
+    if clash := sorted(options.keys() & {"scenes", "history", "mask"}):
+        raise UsageError(f"--demo makes its own inputs; leave out the {clash[0]}")
+    from msi_fill.demo.showcase import run
+
+    options.pop("overwrite", None)
+    folder = [Path(options.pop("output"))] if "output" in options else []
+    return _announce([run(*folder, **options)], as_json, options.get("quiet", False))
+
+
+def _run_scenes(options: dict[str, Any], as_json: bool) -> int:
+    if not options.get("scenes"):
+        raise UsageError("give a scene to fill, or try --demo")
+    from msi_fill.batch import fill_files
+
+    with closing(fill_files(**options)) as outcomes:
+        return _announce(outcomes, as_json, options.get("quiet", False))
+
+
+def _announce(outcomes: Iterable["Outcome"], as_json: bool, quiet: bool) -> int:
+    """Print each outcome as it comes, then the tally. Returns the exit status."""
+    from msi_fill.progress import say
+
+    tally: Counter[str] = Counter()
+    unfilled = []
+    for outcome in outcomes:
+        tally[outcome.status] += 1
+        if outcome.error:
+            unfilled.append(f"  {outcome.status.replace('_', ' ')}: {redact(outcome.scene)}")
+        say(("error: " if outcome.error else "") + "\n".join(outcome.lines()), quiet and not outcome.error)
+        if as_json:
+            click.echo(outcome.to_json())
+    if tally.total() > 1:
+        counts = [
+            f"{tally[status]} {status.replace('_', ' ')}" for status in ("filled", "skipped", "too_cloudy", "failed")
+        ]
+        say("\n".join([f"{tally.total()} scenes: {', '.join(counts)}", *unfilled]), quiet)
+    return FAILED if tally["failed"] else TOO_CLOUDY if tally["too_cloudy"] else 0

@@ -1,0 +1,125 @@
+"""Names for inputs and outputs: distinct, and free of the secrets that URLs carry."""
+
+import glob
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from msi_fill.errors import InputError, UsageError
+
+Location = str | os.PathLike[str]
+TIFF_SUFFIXES = (".tif", ".tiff")
+_URL = re.compile(r"(?i)(\b[a-z][a-z0-9+.-]+://?)(?:[^/\s?#]*@)?([^\s?#]*)(?:[?#]\S*?(?=[:;,'\"]*(?:\s|$)))?")
+_CURL_OPTIONS = re.compile(r"/vsicurl\?(?:\S*?&)?url=([^&\s]*)\S*")
+
+
+def redact(text: str) -> str:
+    """Drop the credentials and the query string of every URL in `text`."""
+    return _URL.sub(r"\1\2", _CURL_OPTIONS.sub(lambda match: unquote(match[1]), text))
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location or location.startswith("/vsi")
+
+
+def is_pattern(location: str) -> bool:
+    return not is_remote(location) and not os.path.lexists(location) and any(sign in location for sign in "*?[")
+
+
+def expand(locations: Location | Iterable[Location] | None) -> list[str]:
+    """Each location once, with `~` and patterns expanded, as Windows shells and job files don't."""
+    found: dict[str, str] = {}
+    for location in as_list(locations):
+        matches = sorted(glob.glob(location, recursive=True)) if is_pattern(location) else [location]
+        if not matches:
+            raise InputError(f"{location} matches no file")
+        for match in matches:
+            found.setdefault(match if is_remote(match) else os.path.realpath(match), match)
+    return list(found.values())
+
+
+def as_list(locations: Location | Iterable[Location] | None) -> list[str]:
+    several = [locations] if isinstance(locations, str | os.PathLike) else locations or ()
+    return [os.path.expanduser(location) for location in several]
+
+
+def _parts(location: str) -> tuple[str, ...]:
+    return (PurePosixPath(unquote(redact(location))) if is_remote(location) else Path(os.path.abspath(location))).parts
+
+
+def input_names(locations: Sequence[str]) -> list[str]:
+    """File names, with as many folders as tell apart those that share one."""
+    return _distinct(locations, [_parts(location)[-1] for location in locations], "/")
+
+
+def _distinct(locations: Sequence[str], names: Sequence[str], separator: str) -> list[str]:
+    namesakes = defaultdict(list)
+    for index, name in enumerate(names):
+        namesakes[name.casefold()].append(index)
+    result = list(names)
+    for group in namesakes.values():
+        folders = [_parts(locations[index])[1:-1] for index in group]
+        for depth in range(max(map(len, folders)) + 1):
+            for index, folder in zip(group, folders, strict=True):
+                result[index] = separator.join([*folder[max(0, len(folder) - depth) :], names[index]])
+            if len({result[index].casefold() for index in group}) == len(group):
+                break
+        else:
+            for index in group:
+                result[index] = names[index]
+    return _checksummed(locations, result)
+
+
+def _checksummed(locations: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The last resort, for scene.tif and scene.jp2 in one folder."""
+    uses: dict[str, int] = defaultdict(int)
+    for name in names:
+        uses[name.casefold()] += 1
+    keys = [location if is_remote(location) else os.path.abspath(location) for location in locations]
+    return [
+        name if uses[name.casefold()] == 1 else f"{name}_{zlib.crc32(os.fsencode(key)):08x}"
+        for name, key in zip(names, keys, strict=True)
+    ]
+
+
+def _stem(location: str) -> str:
+    name = _parts(location)[-1]
+    return (name if os.path.isdir(location) else PurePosixPath(name).stem).removesuffix(".SAFE")
+
+
+def output_paths(scenes: Sequence[str], output: Location | None) -> list[Path]:
+    """One output for each scene: `output` itself, or NAME_filled.tif in that folder or beside the scene."""
+    if output is None:
+        folders = [Path() if is_remote(scene) else _parent(scene) for scene in scenes]
+    elif _names_a_folder(os.path.expanduser(output), len(scenes)):
+        folders = [Path(output).expanduser()] * len(scenes)
+    else:
+        return [Path(output).expanduser()]
+    neighbours = defaultdict(list)
+    for scene, folder in zip(scenes, folders, strict=True):
+        neighbours[folder.resolve()].append(scene)
+    stems = {}
+    for group in neighbours.values():
+        stems |= dict(zip(group, _distinct(group, [_stem(scene) for scene in group], "_"), strict=True))
+    return [folder / f"{stems[scene]}_filled.tif" for scene, folder in zip(scenes, folders, strict=True)]
+
+
+def _parent(scene: str) -> Path:
+    return Path(scene).parent if Path(scene).name not in ("", "..") else Path(scene).resolve().parent
+
+
+def _names_a_folder(output: str, scenes: int) -> bool:
+    if is_remote(output):
+        raise UsageError(f"-o {redact(output)}: outputs are written to local files; upload them afterwards")
+    suffix = Path(output).suffix.lower()
+    if os.path.isdir(output) or output.endswith(("/", os.sep)) or not suffix:
+        return True
+    if suffix in TIFF_SUFFIXES and scenes > 1:
+        raise UsageError(f"-o {output} is one file, for {scenes} scenes; give a folder, and --history for each history")
+    if suffix not in TIFF_SUFFIXES and scenes == 1:
+        raise UsageError(f"-o {output}: the output is a GeoTIFF, so end its name in .tif, or in / for a folder")
+    return scenes > 1

@@ -1,8 +1,42 @@
 """What a band is, whatever its source calls it."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msi_fill.errors import UsageError
+
 RGB = ("red", "green", "blue")
+QUALITY_ROLES = ("scl", "qa_pixel", "qa60")
+
+# The role of each band number, by sensor: Sentinel-2 MSI, Landsat 8 and 9 OLI, Landsat 4 to 7 TM and ETM+.
+NUMBERING = {
+    "msi": {
+        **{"1": "coastal", "2": "blue", "3": "green", "4": "red", "5": "rededge1", "6": "rededge2", "7": "rededge3"},
+        **{"8": "nir", "8a": "nir08", "9": "nir09", "10": "cirrus", "11": "swir16", "12": "swir22"},
+    },
+    "oli": {
+        **{"1": "coastal", "2": "blue", "3": "green", "4": "red", "5": "nir"},
+        **{"6": "swir16", "7": "swir22", "9": "cirrus"},
+    },
+    "tm": {"1": "blue", "2": "green", "3": "red", "4": "nir", "5": "swir16", "7": "swir22"},
+}
+_WORDS = {role: role for role in NUMBERING["msi"].values()} | {
+    **{"r": "red", "g": "green", "b": "blue", "aerosol": "coastal", "coastalaerosol": "coastal"},
+    **{"re1": "rededge1", "re2": "rededge2", "re3": "rededge3", "rededge": "rededge1", "nir1": "nir"},
+    **{"nearinfrared": "nir", "nir2": "nir08", "narrownir": "nir08", "nirnarrow": "nir08", "rededge4": "nir08"},
+    **{"watervapor": "nir09", "watervapour": "nir09", "swir1": "swir16", "swir2": "swir22"},
+    **{"scl": "scl", "sceneclassification": "scl", "qa60": "qa60"},
+    **{"qapixel": "qa_pixel", "pixelquality": "qa_pixel"},
+}
+_NUMBER = re.compile(r"(?:^|_)(?:(?:sr|st)_)?b0?(\d{1,2}a?)(?:_|$)")
+_ANCILLARY = re.compile(
+    r"(?:^|_)(?:scl|b?qa\d*(?:_[a-z]+)?|aot|wvp|tci(?:_[rgb])?|pvi|visual|alpha|msk_\w+|\w*mask|cl[dmp]|snw|quality"
+    r"|clouds?(?:_\w+)?|cs(?:_cdf)?|probability|(?:st_)?(?:[dtu]rad|atran|cdist|emis|emsd)|atmos_opacity|[sv][az]a"
+    r"|\w*(?:angles?|azimuth|zenith)\w*|dem|elevation|slope|aspect|labels?|class(?:es|ification)?|landcover)(?:_|$)"
+)
+_RADAR = re.compile(r"(?:^|_)(?:vv|vh|hh|hv)(?:_|$)")
+_THERMAL = re.compile(r"(?:^|_)(?:lwir\d*|thermal|tirs?\d*)(?:_|$)")
 
 
 @dataclass(frozen=True)
@@ -17,3 +51,124 @@ class Band:
     name: str
     role: str | None = None
     spectral: bool = True
+    scale: float = 1.0  # as the source declares them: value = stored * scale + offset
+    offset: float = 0.0
+
+    @property
+    def is_radar(self) -> bool:
+        return bool(_RADAR.search(_words(self.name)))
+
+
+def _words(name: str) -> str:
+    """`name` in lower case, its words joined by underscores, less a trailing resolution or format."""
+    return re.sub(r"(_\d+m|_jp2)+$", "", "_".join(re.findall(r"[a-z0-9]+", name.lower())))
+
+
+def _number(name: str) -> str | None:
+    found = _NUMBER.findall(_words(name))
+    return found[-1] if found else None
+
+
+def _word_role(name: str) -> str | None:
+    """The role that the name, or its last words, spell out."""
+    words = _words(name).split("_")
+    endings = ["".join(words[start:]) for start in range(len(words))]
+    return next((_WORDS[end] for end in endings if end in _WORDS and (len(end) > 1 or len(words) == 1)), None)
+
+
+def is_known(name: str) -> bool:
+    """Whether the name says what the layer holds."""
+    patterns = (_NUMBER, _ANCILLARY, _RADAR, _THERMAL)
+    return bool(_word_role(name)) or any(pattern.search(_words(name)) for pattern in patterns)
+
+
+def name_in(stem: str) -> str | None:
+    """The band name that ends a file name: B04 in T31TCJ_20240120T105341_B04_10m, SR_B4 in LC08_..._T1_SR_B4."""
+    stem = re.sub(r"([_. -]\d+m|[_. -]\(raw\))+$", "", stem, flags=re.IGNORECASE)
+    endings = [stem[word.start() :] for word in re.finditer(r"[A-Za-z0-9]+", stem)]
+    patterns = (_NUMBER, _ANCILLARY, _RADAR, _THERMAL)
+    for ending in endings[-3:]:
+        words = _words(ending)
+        spelled = words.replace("_", "") in _WORDS and len(words) > 1
+        if spelled or re.fullmatch(r"sr_qa_aerosol|s[rt]_\w+", words) or any(p.fullmatch(words) for p in patterns):
+            return ending
+    return None
+
+
+def sensor_of(names: Sequence[str], hint: str = "", pixel_size: float = 10) -> str:
+    """Whose numbering the names follow: a key of NUMBERING. `hint` is free text, such as the file's name."""
+    numbers = {_number(name) for name in names} - {None}
+    text = " ".join([*map(_words, names)])
+    if numbers & {"8a", "12"}:
+        return "msi"
+    if re.search(r"l[et]0[457]|landsat[_ -]?[457](?!\d)", f"{hint} {text}".lower()) or re.search("st_b6|vcid", text):
+        return "tm"
+    if re.search(r"l[co]0[89]|landsat[_ -]?[89](?!\d)|hls.l30", f"{hint} {text}".lower()):
+        return "oli"
+    landsat_names = re.search(r"s[rt]_b\d|qa_pixel|bqa|lwir", text)
+    if landsat_names or (round(pixel_size / 10) == 3 and "5" in numbers and ("8" not in numbers or "10" in numbers)):
+        return "tm" if numbers == set(NUMBERING["tm"]) else "oli"
+    return "msi"
+
+
+def identify(names: Sequence[str], sensor: str = "msi") -> tuple[Band, ...]:
+    """A band for each name. A name that means nothing to us is a spectral band with no role."""
+    roles = [_role(name, sensor) for name in names]
+    if "nir" not in roles and sensor != "msi":  # STAC calls Landsat's only NIR band nir08
+        roles = ["nir" if role == "nir08" else role for role in roles]
+    return tuple(
+        Band(name, role, role not in QUALITY_ROLES and not _is_ancillary(name))
+        for name, role in zip(names, roles, strict=True)
+    )
+
+
+def _is_ancillary(name: str) -> bool:
+    """In cloud_free_B04 the band's own name comes last, and wins; in SR_QA_AEROSOL it is part of the layer's."""
+    words = _words(name)
+    ending = name_in(name) or name
+    return bool(_ANCILLARY.search(_words(ending))) or bool(re.search(r"(?:^|_)msk_[a-z]+_b\d+a?$", words))
+
+
+def _role(name: str, sensor: str) -> str | None:
+    spelled = _word_role(name)
+    if spelled in QUALITY_ROLES:
+        return spelled
+    if _is_ancillary(name):
+        return None
+    number = _number(name)
+    return NUMBERING[sensor].get(number) if number else spelled
+
+
+def sort_key(band: Band) -> tuple[bool, int, str]:
+    """Spectral bands by wavelength, then the rest by name."""
+    roles = [*NUMBERING["msi"].values(), band.role]
+    return not band.spectral, roles.index(band.role), band.name
+
+
+def split_names(names: str | Sequence[str]) -> list[str]:
+    """Names as typed: a list, or one string with commas."""
+    listed = names.split(",") if isinstance(names, str) else names
+    return [str(name).strip() for name in listed if str(name).strip()]
+
+
+def select(bands: Sequence[Band], names: str | Sequence[str]) -> list[int]:
+    """The indexes of the bands that `names` ask for, in that order, under any spelling or by position from 1."""
+    chosen = [_find(bands, name) for name in split_names(names)]
+    if not chosen:
+        raise UsageError("--keep-bands names no band")
+    return list(dict.fromkeys(chosen))
+
+
+def _find(bands: Sequence[Band], name: str) -> int:
+    number, role = _number(name), _word_role(name)
+    if number and not any(_number(band.name) for band in bands):
+        role = NUMBERING[sensor_of([name, *(band.name for band in bands)])].get(number)
+    for matches in (
+        [_words(band.name) == _words(name) for band in bands],
+        [bool(number) and band.spectral and _number(band.name) == number for band in bands],
+        [bool(role) and band.role == role for band in bands],
+        [name == str(position) for position in range(1, len(bands) + 1)],
+    ):
+        if any(matches):
+            return matches.index(True)
+    raise UsageError(f"--keep-bands asks for {name}, but the scene has {', '.join(band.name for band in bands)}")

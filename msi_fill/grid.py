@@ -1,11 +1,18 @@
 """Where a scene's pixels lie on the ground."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from affine import Affine
 from rasterio.crs import CRS
+from rasterio.warp import transform
 
 from msi_fill.windows import Window
+
+DEFAULT_PIXEL_SIZE = 10.0
+METRES_PER_DEGREE = 111_195
+LON_LAT = CRS.from_epsg(4326)
 
 
 @dataclass(frozen=True)
@@ -14,15 +21,43 @@ class Grid:
     width: int
     transform: Affine
     crs: CRS | None
+    native: "Grid | None" = field(default=None, compare=False)  # the source's own grid, if this one was made coarser
 
     @property
     def window(self) -> Window:
         return Window(0, 0, self.height, self.width)
 
     @property
+    def is_on_earth(self) -> bool:
+        return bool(self.crs and (self.crs.is_projected or self.crs.is_geographic))
+
+    @cached_property
     def pixel_size(self) -> float:
-        """Metres on the ground; 10 without a CRS."""
-        return abs(self.transform.a) if self.crs and self.crs.is_projected else 10.0
+        """Metres on the ground, as the side of a square of the central pixel's area; 10 without a CRS."""
+        if not self.is_on_earth:
+            return DEFAULT_PIXEL_SIZE * self._side / (self.native or self)._side
+        column, row = self.width / 2, self.height / 2
+        xs, ys = zip(*(self.transform @ (column + c, row + r) for c, r in ((0, 0), (1, 0), (0, 1))), strict=True)
+        lons, lats = transform(self.crs, LON_LAT, xs, ys)
+        east = [((lon - lons[0] + 180) % 360 - 180) * math.cos(math.radians(lats[0])) for lon in lons]
+        area = abs(east[1] * (lats[2] - lats[0]) - east[2] * (lats[1] - lats[0]))
+        ground = math.sqrt(area) * METRES_PER_DEGREE
+        # Web Mercator's metres are far from true; UTM's are true enough to keep as the round numbers they are.
+        nominal = self._side * self.crs.linear_units_factor[1] if self.crs and self.crs.is_projected else 0
+        return nominal if abs(nominal - ground) < 0.02 * ground else ground
+
+    @property
+    def _side(self) -> float:
+        return math.sqrt(abs(self.transform.determinant))
 
     def crop(self, window: Window) -> "Grid":
-        return Grid(*window.shape, self.transform * Affine.translation(window.left, window.top), self.crs)
+        return Grid(*window.shape, self.transform @ Affine.translation(window.left, window.top), self.crs)
+
+    def at_resolution(self, metres: float) -> "Grid":
+        """A grid over the same ground, from the same corner, with pixels of this size."""
+        in_map_units = self.crs and self.crs.is_projected
+        factor = metres / (self._side * self.crs.linear_units_factor[1] if in_map_units else self.pixel_size)
+        if math.isclose(factor, 1, rel_tol=0.01):
+            return self
+        height, width = (max(1, round(side / factor)) for side in (self.height, self.width))
+        return Grid(height, width, self.transform @ Affine.scale(factor), self.crs, self.native or self)

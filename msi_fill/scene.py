@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,9 @@ class Scene:
     level: str | None = None  # "l1c" or "l2a", where known
     nodata_is_outside: bool = False  # a product, whose nodata marks the end of its footprint
     metadata: Any = None  # what a file written from this scene must carry over
+    sensor: str = "msi"  # whose band numbers it uses: a key of bands.NUMBERING
+    location: str = ""  # the path or URL that it was opened from
+    files: tuple[Path, ...] = ()  # the local files that it reads
 
     @property
     def spectral(self) -> list[int]:

@@ -1,0 +1,150 @@
+"""Telling what a date's numbers mean: reflectance, DN with or without the +1000, or something else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from msi_fill.bands import Band
+from msi_fill.io.manifests import LANDSAT_REFLECTANCE
+from msi_fill.scene import Scene
+
+DN = 1e-4  # reflectance per Sentinel-2 count
+BASELINE_OFFSET = 1000  # counts added since processing baseline 04.00
+WHITE = 0.4  # what a picture's white becomes
+_STRETCH = 0.02, 0.35  # what the 1st and 99th percentiles of other data become
+_FAINTEST_POWER = 1e-6
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One band's encoding: reflectance = (stored - zero) * gain, with the logarithm of stored for radar power."""
+
+    gain: float
+    zero: float = 0.0
+    calibrated: bool = False
+    floor: float = -np.inf  # the least reflectance that a fill may have
+    typical_power: float | None = None
+
+    @property
+    def slope(self) -> float:
+        return abs(self.gain / (self.typical_power or 1))
+
+    @property
+    def zero_is_nodata(self) -> bool:
+        """Counts are offset so that 0 is free to mean nodata."""
+        return self.calibrated and self.zero >= 100
+
+    def decode(self, stored: np.ndarray, out: np.ndarray) -> None:
+        if self.typical_power:
+            stored = np.log(np.maximum(stored, _FAINTEST_POWER))
+        exact = np.float64 if stored.dtype.itemsize > 2 and stored.dtype != np.float32 else np.float32
+        if self.zero:
+            stored = np.subtract(stored, self.zero, dtype=exact)
+        np.multiply(stored, self.gain, out=out, dtype=np.float32)
+
+    def encode(self, reflectance: np.ndarray) -> np.ndarray:
+        stored = np.maximum(reflectance, self.floor, dtype=np.float64) / self.gain + self.zero
+        return np.exp(np.minimum(stored, 80)) if self.typical_power else stored
+
+
+def choose(scene: Scene, samples: Sequence[np.ndarray], offset: float | None) -> tuple[list[Unit], str]:
+    """A unit for each spectral band, and a line that says what was decided. `offset` is the user's, in DN."""
+    bands = [scene.bands[index] for index in scene.spectral]
+    optical = [index for index, band in enumerate(bands) if band.role]
+    optical = optical or [index for index, band in enumerate(bands) if not band.is_radar]
+    units, note = _optical(scene, [bands[i] for i in optical], [samples[i] for i in optical], offset)
+    chosen = dict(zip(optical, units, strict=False))
+    others = [band.name for index, band in enumerate(bands) if index not in chosen]
+    if not chosen:
+        note = "not reflectance: each band scaled by its own range"
+    elif others:
+        note += f"; {', '.join(others)} scaled by range"
+    return [chosen.get(index) or _by_range(band, samples[index]) for index, band in enumerate(bands)], note
+
+
+def _optical(
+    scene: Scene, bands: Sequence[Band], samples: Sequence[np.ndarray], offset: float | None
+) -> tuple[list[Unit], str]:
+    """The bands' units if they are reflectance or a picture; otherwise none."""
+    if not bands:
+        return [], ""
+    tagged = any((band.scale, band.offset) != (1, 0) for band in bands)
+    if scene.dtype.itemsize == 1 and not tagged:
+        return [Unit(WHITE / 255)] * len(bands), "8-bit picture"
+    declared = [sample * band.scale + band.offset for band, sample in zip(bands, samples, strict=True)]
+    pooled = np.concatenate(declared)
+    low, high = np.percentile(pooled, [2, 90]) if pooled.size else (0, 1 if tagged or scene.dtype.kind == "f" else 5000)
+    named = any(band.role for band in bands)
+    if low > -0.25 and 0.003 < high <= 2 and (tagged or scene.dtype.kind == "f"):
+        factor, note = 1.0, "reflectance"
+    elif not tagged and named and _is_landsat_counts(scene, low):
+        scale, shift = LANDSAT_REFLECTANCE
+        bands = [replace(band, scale=scale, offset=shift) for band in bands]
+        factor, note = 1.0, "Landsat Collection 2 DN"
+    elif low > -2500 and (60 if named else 300) < high <= 20000:
+        factor, note = DN, "DN / 10000"
+    else:
+        return [], ""
+    if tagged:
+        note = f"scale {bands[0].scale:g} and offset {bands[0].offset:g}, as declared"
+    units = [Unit(band.scale * factor, -band.offset / band.scale, calibrated=True) for band in bands]
+    if offset is not None:
+        units = [replace(unit, zero=offset * DN / unit.gain) for unit in units]
+        note = f"{note.partition(' and ')[0]}, offset {offset:g} as given"
+    else:
+        excess, remark = _hidden_offset(scene, bands, _darkest(units, samples, 1))
+        units = [replace(unit, zero=unit.zero + excess * DN / unit.gain) for unit in units]
+        note += remark
+    lowest = _darkest(units, samples, 0)
+    return [
+        replace(u, zero=round(u.zero, 6), floor=min(DN, least)) for u, least in zip(units, lowest, strict=True)
+    ], note
+
+
+def _is_landsat_counts(scene: Scene, low: float) -> bool:
+    """Collection 2 puts zero reflectance at 7273, above nearly all of Sentinel-2's values."""
+    roles = {band.role for band in scene.bands}
+    landsat = scene.sensor != "msi" or (scene.grid.pixel_size > 25 and not roles & {"rededge1", "nir09"})
+    return landsat and low > 6000
+
+
+def _darkest(units: Sequence[Unit], samples: Sequence[np.ndarray], percentile: float) -> list[float]:
+    """Each band's dark level, in reflectance; infinite for a band with no data."""
+    return [
+        float(np.percentile((sample - unit.zero) * unit.gain, percentile)) if sample.size else np.inf
+        for unit, sample in zip(units, samples, strict=True)
+    ]
+
+
+def _hidden_offset(scene: Scene, bands: Sequence[Band], darkest: Sequence[float]) -> tuple[int, str]:
+    """The counts that the values are still too high by, and why we think so.
+
+    Some band of nearly every scene comes close to zero: cirrus always, else water or shade. The date says nothing,
+    since old scenes have been reprocessed, and catalogues' tags are sometimes wrong.
+    """
+    dark = min(darkest) / DN
+    roles = {band.role for band in bands} - {None}
+    if scene.sensor != "msi" or scene.nodata_is_outside or len(roles) < 3 or not np.isfinite(dark):
+        return 0, ""
+    if -1000 <= dark < -500:
+        return -BASELINE_OFFSET, f", but 0.1 too low (darkest {dark * DN:.2f}): an offset was removed twice"
+    if any(band.offset for band in bands):
+        return 0, ""
+    if dark < 850:
+        return 0, ", no offset"
+    if "cirrus" in roles and dark >= 990:
+        return BASELINE_OFFSET, f", less the +1000 offset (darkest {dark:.0f})"
+    if "cirrus" not in roles and dark < 2000:
+        return BASELINE_OFFSET, f", less a +1000 offset, as nothing is darker than {dark:.0f} (if not so: --offset 0)"
+    return 0, f", no offset assumed, though nothing is darker than {dark:.0f} (if it has one: --offset 1000)"
+
+
+def _by_range(band: Band, sample: np.ndarray) -> Unit:
+    """Radar, temperature, an index or unknown units."""
+    if not sample.size:
+        return Unit(1.0)
+    power = float(np.median(sample)) if band.is_radar and sample.min() > 0 and not band.offset else None
+    low, high = np.percentile(np.log(sample) if power else sample, [1, 99])
+    gain = (_STRETCH[1] - _STRETCH[0]) / float(high - low or abs(high) or 1)
+    return Unit(gain, float(low - _STRETCH[0] / gain), typical_power=power)

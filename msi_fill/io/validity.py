@@ -1,0 +1,74 @@
+"""Which stored numbers are data, and how to store numbers so that they stay data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from msi_fill.scene import Scene
+
+_UNTAGGED_FILLS = (0, -9999, -32768, 65535, float(np.finfo(np.float32).min))
+_SHORTEST_PADDING = 5  # pixels in a row or column
+
+
+def not_nodata(values: np.ndarray, nodata: Sequence[float | None]) -> np.ndarray:
+    """(band, y, x): finite, and not that band's nodata value. May be a read-only view."""
+    if values.dtype.kind == "f":
+        valid = np.isfinite(values)
+    elif any(value is not None for value in nodata):
+        valid = np.ones(values.shape, bool)
+    else:
+        return np.broadcast_to(True, values.shape)
+    for band, value in enumerate(nodata):
+        if value is not None and can_hold(values.dtype, value):
+            valid[band] &= values[band] != values.dtype.type(value)
+    return valid
+
+
+def can_hold(dtype: np.dtype, value: float) -> bool:
+    """Whether `value` is a finite number of this type."""
+    if dtype.kind == "f":
+        return abs(value) <= float(np.finfo(dtype).max) * (1 + 1e-7)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)
+
+
+def can_be_padded(scene: Scene) -> bool:
+    """Whether pixels that are 0 in every band are missing. In a plain picture they are black."""
+    bands = len(scene.spectral)
+    if scene.dtype == np.uint8 and bands <= 3 and not scene.grid.crs:
+        return False
+    return bands > 1 or scene.nodata is None
+
+
+def padding(values: np.ndarray) -> np.ndarray:
+    """(y, x): pixels that hold zero, or another customary fill value, in every band."""
+    first = values[0]
+    padded = np.zeros(first.shape, bool)
+    for fill in _UNTAGGED_FILLS:
+        if can_hold(values.dtype, fill):
+            padded |= first == fill
+    for band in values[1:]:
+        if not padded.any():
+            break
+        padded &= band == first
+    if len(values) == 1 and padded.any():  # with no other band to ask, a lone zero is a dark pixel
+        run = np.ones((1, _SHORTEST_PADDING), bool)
+        padded = ndimage.binary_opening(padded, run) | ndimage.binary_opening(padded, run.T)
+    return padded
+
+
+def to_stored(numbers: np.ndarray, dtype: np.dtype, avoid: Sequence[float | None]) -> np.ndarray:
+    """Floats as `dtype`: rounded, in range, and one step away from the values to avoid."""
+    banned = {value for value in avoid if value is not None and can_hold(dtype, value)}
+    if dtype.kind == "f":
+        stored = np.clip(numbers, np.finfo(dtype).min, np.finfo(dtype).max).astype(dtype)
+        for value in map(dtype.type, banned):
+            stored[stored == value] = np.nextafter(value, dtype.type(0)) if value else np.finfo(dtype).tiny
+        return stored
+    low, high = max(np.iinfo(dtype).min, -(2**53)), min(np.iinfo(dtype).max, 2**53)
+    stored = np.clip(np.rint(numbers, dtype=np.float32 if dtype.itemsize <= 2 else np.float64), low, high).astype(dtype)
+    for value in map(int, banned):
+        free = [near for near in (value + 1, value - 1, value + 2, value - 2) if low <= near <= high]
+        stored[stored == value] = next((near for near in free if near not in banned), value)
+    return stored

@@ -1,0 +1,46 @@
+"""One self-contained HTML page about a fill."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+
+import cv2
+import jinja2
+import numpy as np
+
+from msi_fill.assess.panels import Thumbnails, number
+from msi_fill.bands import Band
+from msi_fill.result import Filled, Summary
+
+# Without full chroma, JPEG smears the colour of single pixels, which are what a reader looks for.
+JPEG = [cv2.IMWRITE_JPEG_QUALITY, 85, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
+LOSSLESS_PIXELS = 512 * 512
+
+
+class Report:
+    """Takes each window as it streams by, and keeps only thumbnails."""
+
+    def __init__(self, shape: tuple[int, int], bands: Sequence[Band]) -> None:
+        self.shape = shape
+        self.thumbnails = Thumbnails(shape, bands)
+
+    def add(self, filled: Filled) -> None:
+        self.thumbnails.add(filled.window, filled.before, filled.values, filled.quality, filled.valid)
+
+    def html(self, summary: Summary) -> str:
+        loader = jinja2.PackageLoader("msi_fill.assess", "")
+        templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+        templates.filters |= {"address": _address, "number": number}
+        return templates.get_template("report.html").render(
+            summary=summary,
+            shape=self.shape,
+            step=self.thumbnails.step,
+            comparisons=self.thumbnails.comparisons(),
+            maps=self.thumbnails.maps(),
+        )
+
+
+def _address(pixels: np.ndarray) -> str:
+    """A picture as a data URL."""
+    kind, settings = ("png", []) if pixels[..., 0].size <= LOSSLESS_PIXELS else ("jpeg", JPEG)
+    _, encoded = cv2.imencode(f".{kind}", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), settings)
+    return f"data:image/{kind};base64,{b64encode(encoded.tobytes()).decode()}"

@@ -1,0 +1,64 @@
+"""What the other dates say about one: where it departs from them, and where it looks as it always does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from msi_fill.gaps import departure
+from msi_fill.gaps.departure import Departure
+from msi_fill.gaps.shapes import Blobs
+from msi_fill.patch import Image
+
+FEWEST = 100  # clear pixels to fit anything on
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Another date's account of the one being screened."""
+
+    expected: np.ndarray  # (band, y, x), the screened date as predicted from this one
+    seen: np.ndarray  # (y, x), where it has data
+    trusted: np.ndarray  # where it also looks clear
+
+
+@dataclass(frozen=True)
+class Testimony:
+    departure: Departure
+    vouched: np.ndarray  # (y, x), where the departure is from another date, not just from the usual ground
+
+
+def hear(image: Image, witnesses: Sequence[Witness], clear: np.ndarray) -> Testimony:
+    """Measure each pixel against the closest witness that is clear there."""
+
+    def miss(witness: Witness) -> float:
+        where = (witness.trusted & clear)[::3]
+        return float(
+            np.abs(image.values[:, ::3] - witness.expected[:, ::3]).sum(axis=0)[where].mean() if where.any() else 9
+        )
+
+    found, vouched = departure.measure_alone(image, clear), np.zeros_like(clear)
+    for witness in sorted(witnesses, key=miss, reverse=True):
+        measured = departure.measure(image, witness.expected, clear & witness.trusted)
+        found, vouched = departure.prefer(measured, witness.trusted, found), vouched | witness.trusted
+    return Testimony(found, vouched)
+
+
+def familiar(blobs: Blobs, image: Image, witnesses: Sequence[Witness], clear: np.ndarray) -> np.ndarray:
+    """The blobs that another date has flagged too and shows alike, pixel for pixel: ground, as clouds move."""
+    brightness = image.values.mean(axis=0)
+    usual = np.median(brightness[clear])
+    alike = np.zeros(blobs.count, bool)
+    for witness in witnesses:
+        if not (witness.seen & ~witness.trusted & blobs.pixels).any():
+            continue
+        now, then = brightness - usual, witness.expected.mean(axis=0) - usual
+        moments = (now, then, now * now, then * then, now * then)
+        now_mean, then_mean, now_square, then_square, product = (blobs.mean(m, witness.seen) for m in moments)
+        variances = np.maximum((now_square - now_mean**2) * (then_square - then_mean**2), 1e-20)
+        correlation = (product - now_mean * then_mean) / np.sqrt(variances)
+        unexplained = now_square + then_square - 2 * product
+        seen = blobs.sum(witness.seen)
+        compared = (seen >= np.maximum(12, 0.2 * blobs.area)) & (blobs.sum(witness.trusted) < 0.7 * seen)
+        alike |= compared & (correlation > 0.8) & (unexplained < 0.3 * now_square)
+    return alike

@@ -1,15 +1,15 @@
 """Finding clouds and shadows: first in each date alone, then with the dates as witnesses to one another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from msi_fill.gaps import clouds, departure, detector, masks, rim, shapes
+from msi_fill.gaps import clouds, detector, masks, rim, shapes
 from msi_fill.gaps.evidence import Evidence, steps
 from msi_fill.gaps.testimony import FEWEST, Witness
 from msi_fill.grid import Grid
 from msi_fill.io.radiometry import Radiometry
-from msi_fill.methods.witness import predict
+from msi_fill.methods import witness
 from msi_fill.patch import Image, Reason
 from msi_fill.scene import Scene
 from msi_fill.windows import Window
@@ -17,7 +17,6 @@ from msi_fill.windows import Window
 CHIPS_A_SIDE = 3
 LARGEST_WINDOW = 2112  # pixels with the halo, which bounds the memory
 MOST_WITNESSES = 3
-RIM_PROBE = 256 * 512  # pixels that are enough to tell whether a mask misses its clouds' rims
 SAME_SHOT = 0.0005  # two dates never agree this closely in every band
 
 
@@ -60,26 +59,36 @@ def screen(
     images: Sequence[Image], evidence: Sequence[np.ndarray | None], masked: np.ndarray | None, pixel_size: float
 ) -> list[np.ndarray]:
     """A uint8 (y, x) `Reason` map for the scene and for each guide. A date without evidence gets no clouds."""
-    height, width = shape = images[0].values.shape[1:]
-    reasons = [np.zeros(shape, np.uint8) for _ in images]
+    reasons = [np.zeros(images[0].values.shape[1:], np.uint8) for _ in images]
     if any(codes is not None for codes in evidence):
-        scale = max(round(clouds.CELL_METRES / pixel_size), 1)
-        cells = (-(-height // scale), -(-width // scale))
-        small = [shapes.shrink(_telling(image), cells) for image in images]
-        seen = [None if codes is None else Evidence.unpack(shapes.resize_codes(codes, cells)) for codes in evidence]
-        clear = [clouds.unflagged(*date) for date in zip(small, seen, strict=True)]
-        for date, (codes, own) in enumerate(zip(evidence, seen, strict=True)):
-            if codes is None or own is None or (date == 0 and not own.flagged.any()):
-                continue
-            verdict = clouds.judge(small[date], own, _witnesses(date, small, clear), wary=date > 0)
-            clear[date] = small[date].seen & (verdict == Reason.CLEAR)
-            reasons[date] = shapes.resize_codes(verdict, (height, width))
-            reasons[date][Evidence.unpack(codes).layer == Reason.NODATA] = Reason.NODATA
+        for date, verdict in _verdicts(images, evidence, pixel_size):
+            reasons[date] = verdict
     # Clouds are often cut out beforehand and saved as nodata, which is a mask too.
     gap = ~images[0].known.any(axis=0) if masked is None else masked
-    if gap.any():
-        reasons[0][_missed_rim(images[:2], reasons[:2], gap) & (reasons[0] == Reason.CLEAR)] = Reason.SUSPECT
+    if gap.any() and (suspects := _missed_rim(images, reasons, gap)) is not None:
+        reasons[0][suspects & (reasons[0] == Reason.CLEAR)] = Reason.SUSPECT
     return reasons
+
+
+def _verdicts(
+    images: Sequence[Image], evidence: Sequence[np.ndarray | None], pixel_size: float
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The `Reason` maps of the dates in which something is flagged."""
+    height, width = images[0].values.shape[1:]
+    scale = max(round(clouds.CELL_METRES / pixel_size), 1)
+    cells = (-(-height // scale), -(-width // scale))
+    small = [shapes.shrink(_telling(image), cells) for image in images]
+    packed = {date: codes for date, codes in enumerate(evidence) if codes is not None}
+    own = {date: Evidence.unpack(shapes.resize_codes(codes, cells)) for date, codes in packed.items()}
+    # Losing some of a history's ground costs less than missing one of its clouds.
+    own |= {date: clouds.with_glare(small[date], own[date]) for date in own if date > 0}
+    clear = [clouds.unflagged(image, own.get(date)) for date, image in enumerate(small)]
+    for date in (date for date in own if own[date].flagged.any()):
+        verdict = clouds.judge(small[date], own[date], _witnesses(date, small, clear))
+        clear[date] = small[date].seen & (verdict == Reason.CLEAR)
+        verdict = shapes.resize_codes(verdict, (height, width))
+        verdict[Evidence.unpack(packed[date]).layer == Reason.NODATA] = Reason.NODATA
+        yield date, verdict
 
 
 def _witnesses(date: int, images: Sequence[Image], clear: Sequence[np.ndarray]) -> list[Witness]:
@@ -94,31 +103,37 @@ def _witnesses(date: int, images: Sequence[Image], clear: Sequence[np.ndarray]) 
             seen &= trusted | ~copied
         shared = seen & trusted & clear[date]
         if np.count_nonzero(shared) >= FEWEST:
-            witnesses.append(Witness(predict(image.values, other.values, shared), seen, seen & trusted))
+            picked = shapes.sample(shared)
+            line = witness.fit(shapes.gather(image.values, picked), shapes.gather(other.values, picked))
+            witnesses.append(Witness(line.predict(other.values), seen, seen & trusted))
     return witnesses
 
 
-def _missed_rim(images: Sequence[Image], reasons: Sequence[np.ndarray], gap: np.ndarray) -> np.ndarray:
-    """The pixels beside the scene's gaps that still look cloudy. Only a few rows are looked at unless some do."""
+def _missed_rim(images: Sequence[Image], reasons: Sequence[np.ndarray], gap: np.ndarray) -> np.ndarray | None:
+    """The pixels beside the scene's gaps that still look cloudy. Only a sample is looked at unless some do."""
     distance = shapes.distance(gap)
+    picked = rim.sample(distance, ~gap & (reasons[0] == Reason.CLEAR))
+    scene = images[0]
+    known = shapes.gather(scene.known, picked)
+    bands = np.flatnonzero(known.sum(axis=1) > len(picked) / 2)
+    picked = picked[known[bands].all(axis=0)]
 
-    def measure(rows: slice) -> tuple[departure.Departure, np.ndarray] | None:
-        scene, *guides = (
-            _telling(image.crop(rows, slice(None))).hiding(reason[rows] != Reason.CLEAR)
-            for image, reason in zip(images, reasons, strict=True)
-        )
-        seen = scene.seen
-        clear = seen & (distance[rows] > rim.WIDEST)
-        for guide in guides:
-            if np.count_nonzero(shared := clear & guide.seen) >= max(FEWEST, np.count_nonzero(clear) / 2):
-                return departure.measure(scene, predict(scene.values, guide.values, shared), shared), seen & guide.seen
-        return (departure.measure_alone(scene, clear), seen) if np.count_nonzero(clear) >= FEWEST else None
-
-    rows = slice(None, None, 1 + gap.size // RIM_PROBE)
-    if (probe := measure(rows)) and (width := rim.width(probe[0], distance[rows], probe[1])):
-        found, _ = probe if rows.step == 1 else measure(slice(None)) or probe
-        return rim.suspects(found, distance, width)
-    return np.zeros_like(gap)
+    # The first guide that sees most of the sample; without one, all ground is expected to look alike.
+    guide, guide_reasons = Image(scene.values[:0], scene.known[:0], ()), reasons[0]
+    for image, reason in zip(images[1:], reasons[1:], strict=True):
+        sees = shapes.gather(image.known, picked).all(axis=0) & (reason.flat[picked] == Reason.CLEAR)
+        if np.count_nonzero(sees) > len(picked) / 2:
+            guide, guide_reasons, picked = image, reason, picked[sees]
+            break
+    wanted, given = shapes.gather(scene.values, picked)[bands], shapes.gather(guide.values, picked)
+    beyond = distance.flat[picked] > rim.WIDEST
+    if not len(bands) or np.count_nonzero(beyond) < FEWEST:
+        return None
+    line = witness.fit(wanted[:, beyond], given[:, beyond])
+    if not (found := rim.find(wanted - line.predict(given), distance.flat[picked])):
+        return None
+    seen = scene.known[bands].all(axis=0) & guide.seen & (guide_reasons == Reason.CLEAR)
+    return ~gap & rim.suspects(found, scene.values[bands] - line.predict(guide.values), seen, distance)
 
 
 def _telling(image: Image) -> Image:

@@ -4,11 +4,12 @@ Works on cells of 20 m, or the scene's pixels if those are larger. Distances and
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import cv2
 import numpy as np
 
-from msi_fill.gaps import testimony
+from msi_fill.gaps import lookalikes, testimony
 from msi_fill.gaps.evidence import CERTAIN, LIKELY, PLAUSIBLE, POSSIBLE, SURE, Evidence
 from msi_fill.gaps.shapes import Blobs, dilate, distance, joined
 from msi_fill.gaps.testimony import FEWEST, Testimony, Witness
@@ -20,7 +21,7 @@ FRINGE = 10  # how far haze and penumbra are followed where the detector sees no
 WEATHER = 120  # how far from a sure cloud other clouds are expected
 SPECK, PUFF, LARGE = 20, 200, 600  # areas: the least to trust alone; the most the detector misses; more than any roof
 FAINT, MARKED, STRIKING = 2, 3, 4.5  # departures, in standard deviations
-GLARING_HAZE = 0.12
+GLARE = 0.3  # blue reflectance
 
 
 def unflagged(image: Image, evidence: Evidence | None) -> np.ndarray:
@@ -28,9 +29,19 @@ def unflagged(image: Image, evidence: Evidence | None) -> np.ndarray:
     return image.seen if evidence is None else image.seen & ~dilate(evidence.flagged, BUFFER)
 
 
-def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness], wary: bool) -> np.ndarray:
-    """Each cell's `Reason`. Be `wary` with a history: losing some of its ground costs less than one missed cloud."""
-    snow = _snow(image)
+def with_glare(image: Image, evidence: Evidence) -> Evidence:
+    """Also flag whatever is large, white and far brighter than the rest: the detector misses featureless cloud."""
+    band = dict(zip(image.roles, image.values, strict=True))
+    if not (band.keys() >= {"blue", "red"} and (white := image.seen & (band["blue"] > GLARE)).any()):
+        return evidence
+    white &= (band["blue"] > 0.85 * band["red"]) & (band["blue"] > 2 * np.percentile(band["blue"][image.seen], 10))
+    blobs = Blobs(white & ~lookalikes.snow(image))
+    return replace(evidence, cloud=np.maximum(evidence.cloud, blobs.only(blobs.area >= LARGE) * np.uint8(LIKELY)))
+
+
+def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness]) -> np.ndarray:
+    """Each cell's `Reason`."""
+    snow = lookalikes.snow(image)
     cloud = (evidence.cloud >= LIKELY) | (evidence.layer == Reason.CLOUD)
     cloud &= ~dilate(snow, 2) | (evidence.cloud >= CERTAIN)
     shadow = (evidence.shadow >= LIKELY) | (evidence.layer == Reason.SHADOW)
@@ -39,14 +50,12 @@ def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness], wary: 
         return _reasons(*_believed(cloud, shadow, evidence, image.seen))
 
     heard = testimony.hear(image, witnesses, clear)
-    if wary:
-        glare = Blobs((heard.departure.haze > GLARING_HAZE) & heard.departure.whitened & image.seen & ~snow)
-        cloud |= glare.only((glare.area >= LARGE) & (glare.mean(heard.departure.haze_score, heard.vouched) > MARKED))
-    cloud = _upheld(cloud, heard.departure.haze_score, heard, image, witnesses, clear)
-    shadow = _upheld(shadow, heard.departure.shade_score, heard, image, witnesses, clear)
+    changed = lookalikes.flooded_or_burnt(image, heard.departure.expected, heard.vouched)
+    cloud = _upheld(cloud, heard.departure.haze, heard, image, witnesses, clear)
+    shadow = _upheld(shadow & ~changed, heard.departure.shade, heard, image, witnesses, clear)
     cloud, shadow = _believed(cloud, shadow, evidence, image.seen)
     if cloud.any() or shadow.any():
-        cloud, shadow = _completed(cloud, shadow, evidence, heard, image.seen & ~snow)
+        cloud, shadow = _completed(cloud, shadow, evidence, heard, image.seen & ~snow & ~changed)
     return _reasons(cloud, shadow)
 
 
@@ -87,14 +96,14 @@ def _completed(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add the puffs that the detector doubts or misses, and the haze and penumbra around all that is found."""
     found = heard.departure
-    haze, shade = (cv2.medianBlur(score * ground, 3) for score in (found.haze_score, found.shade_score))
+    haze, shade = (cv2.medianBlur(score * ground, 3) for score in (found.haze, found.shade))
     maybe_cloud, maybe_shadow = evidence.cloud >= POSSIBLE, evidence.shadow >= POSSIBLE
     nearby = distance(cloud | shadow) < WEATHER
 
     # Departure alone is never enough for anything large: floods, burns and harvests depart too.
     hazy, shady = Blobs((haze > MARKED) & found.whitened & heard.vouched), Blobs((shade > FAINT) & found.dimmed)
     puffs = hazy.only((hazy.area <= PUFF) & (hazy.sum(haze > STRIKING) >= 3))
-    shades = shady.only((shady.area <= PUFF) & (shady.sum((shade > MARKED) & heard.vouched) >= 3))
+    shades = shady.only((shady.area <= PUFF) & (shady.sum((shade > STRIKING) & heard.vouched) >= 3))
     cloud = cloud | (nearby & (puffs | ((haze > MARKED) & maybe_cloud)))
     shades &= distance(cloud) < WEATHER / 4
     shadow = shadow | (nearby & (shades | ((shade > FAINT) & maybe_shadow & heard.vouched)))
@@ -115,12 +124,3 @@ def _reasons(cloud: np.ndarray, shadow: np.ndarray) -> np.ndarray:
     clear = holes.only(holes.area >= min(SPECK, cloud.size))
     reasons = np.where(distance(shadow) < distance(cloud), np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
     return reasons * ~clear
-
-
-def _snow(image: Image) -> np.ndarray:
-    """Bright, yet dark in the shortwave infrared, which water clouds are not."""
-    band = dict(zip(image.roles, image.values, strict=True))
-    infrared = band.get("swir16", band.get("swir22"))
-    if infrared is None or "green" not in band:
-        return np.zeros_like(image.seen)
-    return (band["green"] > 0.25) & (infrared < np.minimum(0.3 * band["green"], 0.18)) & image.seen

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from msi_fill.gaps import shapes
 from msi_fill.patch import Image
 
-SAMPLE = 4000
 # What haze adds to each band, against the blue.
 HAZE = {"green": 0.9, "red": 0.9, "nir": 0.7, "swir16": 0.55, "swir22": 0.55}
 # The share of each band's light that comes straight from the sun, and that a shadow takes away.
@@ -22,11 +22,11 @@ UNUSUAL = 0.35
 
 @dataclass(frozen=True)
 class Departure:
-    """(y, x) maps. The scores are in standard deviations of clear ground."""
+    """(y, x) maps. `haze` and `shade` are in standard deviations of clear ground."""
 
-    haze: np.ndarray  # reflectance added to the blue
-    haze_score: np.ndarray
-    shade_score: np.ndarray
+    expected: np.ndarray  # (band, y, x)
+    haze: np.ndarray
+    shade: np.ndarray
     whitened: np.ndarray  # changed as under haze: blue gains about as much as red, and no band loses much
     dimmed: np.ndarray  # changed as under shadow: no band gains
 
@@ -34,41 +34,40 @@ class Departure:
 def measure(image: Image, expected: np.ndarray, clear: np.ndarray) -> Departure:
     """Two matched filters: each discounts the mixes of bands in which the `clear` ground varies by itself."""
     residual = image.values - expected
-    picked = np.flatnonzero(clear)
-    picked = picked[:: 1 + len(picked) // SAMPLE]
-    sample, ground = (array.reshape(len(array), -1)[:, picked].astype(float) for array in (residual, image.values))
+    picked = shapes.sample(clear)
+    sample, ground = (shapes.gather(array, picked).astype(float) for array in (residual, image.values))
     spread = 1.5 * np.median(np.abs(sample), axis=1) + 1e-6
     size = (np.abs(sample) / spread[:, None]).max(axis=0)
     ordinary = sample[:, size <= np.percentile(size, 90)]
     covariance = ordinary @ ordinary.T / ordinary.shape[1]
     covariance += np.diag(LOOSENESS * np.diag(covariance) + 1e-7)
 
-    def along(signature: np.ndarray, faintest: float, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def along(signature: np.ndarray, faintest: float, predicted: np.ndarray) -> np.ndarray:
         weights = np.linalg.solve(covariance, signature)
         weights /= weights @ signature
         # Missed clouds and shadows lie on one side only, so the other tells the noise.
         low, middle = np.percentile(weights @ sample, (10, 45)).tolist()
         amount = np.tensordot(weights.astype(np.float32), residual, 1) - middle
         doubt = UNUSUAL * np.maximum(cv2.dilate(predicted, np.ones((3, 3), np.uint8)), 0)
-        return amount, amount / np.sqrt(((middle - low) / 1.16) ** 2 + faintest**2 + doubt**2)
+        return amount / np.sqrt(((middle - low) / 1.16) ** 2 + faintest**2 + doubt**2)
 
     usual = np.median(ground, axis=1).astype(np.float32)
     veil = np.array([HAZE.get(role or "", 1.0) for role in image.roles])
     sunlit = np.maximum(usual, 0.01) * [SUNLIGHT.get(role or "", 0.6) for role in image.roles]
-    haze, haze_score = along(veil, FAINTEST_HAZE, expected[0] - usual[0])
-    _, shade_score = along(-sunlit, FAINTEST_SHADE, (usual.sum() - expected.sum(axis=0)) / float(sunlit.sum()))
+    haze = along(veil, FAINTEST_HAZE, expected[0] - usual[0])
+    shade = along(-sunlit, FAINTEST_SHADE, (usual.sum() - expected.sum(axis=0)) / float(sunlit.sum()))
 
     slack = 2 * spread.astype(np.float32)[:, None, None] + FAINTEST_HAZE
     whitened = (residual > -slack).all(axis=0)
     if {"blue", "red"} <= set(image.roles):
         whitened &= residual[image.roles.index("blue")] > 0.6 * residual[image.roles.index("red")]
     dimmed = (residual < slack).all(axis=0)
-    return Departure(haze, haze_score, shade_score, whitened, dimmed)
+    return Departure(expected, haze, shade, whitened, dimmed)
 
 
 def measure_alone(image: Image, clear: np.ndarray) -> Departure:
     """With no other date, all ground is expected to look like the usual clear ground."""
-    usual = np.median(image.values[:, clear][:, :: 1 + np.count_nonzero(clear) // SAMPLE], axis=1)
+    usual = np.median(shapes.gather(image.values, shapes.sample(clear)), axis=1)
     return measure(image, np.broadcast_to(usual[:, None, None], image.values.shape), clear)
 
 

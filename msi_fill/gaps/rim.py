@@ -1,36 +1,83 @@
-"""The edge of a cloud that a user's mask has missed. Distances are in pixels from the mask."""
+"""The edge of a cloud that a user's mask has missed. Distances are in pixels from the mask.
 
+A rim may be too faint to see pixel by pixel, but as a whole it differs from the ground just beyond it.
+"""
+
+from dataclasses import dataclass
+
+import cv2
 import numpy as np
 
-from msi_fill.gaps.departure import Departure
-from msi_fill.gaps.shapes import dilate
+from msi_fill.gaps import shapes
 
 WIDEST = 5  # of a rim; what goes on further is a change of the ground
-BEYOND = 9  # the rings out to here show how restless the ground near the mask is
-STRAY = 3  # standard deviations
-EXCESS = 0.15  # the share of a ring's pixels that must stray, on top of the share beyond the rim
-FEWEST = 20  # pixels in a ring to judge it by
+BEYOND = 9  # the rings from there out to here stand for clear ground
+NEAR_SAMPLE, FAR_SAMPLE = 6000, 1000
+WISP_AREA, WISP_REACH = 400, 60
+FEWEST = 30  # pixels in a ring to judge it by
+FAINTEST = 0.002  # reflectance
+STRAYS = 0.15  # the share of clear ground that counts as straying
+EXCESS = 0.15  # the share by which a rim's pixels stray more often
+ODD = 3  # standard deviations
 
 
-def width(departure: Departure, distance: np.ndarray, seen: np.ndarray) -> int:
-    """How many rings around the mask look cloudy or shaded, when the ground just beyond them doesn't."""
-    near = seen & (distance < BEYOND + 0.5)
-    ring = np.minimum((distance[near] + 0.5).astype(int), WIDEST + 1)
-    pixels = np.bincount(ring, minlength=WIDEST + 2)[1:]
-    share = np.bincount(ring, _strays(departure)[near], WIDEST + 2)[1:] / np.maximum(pixels, 1)
-    excess = share[:-1] - share[-1]
-    if min(pixels[0], pixels[-1]) < FEWEST or excess[0] < EXCESS + 1 / np.sqrt(pixels[0]):
-        return 0
-    return int(np.cumprod(excess > EXCESS / 2).sum())
+@dataclass(frozen=True)
+class Rim:
+    width: int
+    # A pixel whose residual exceeds `level` along `weights` looks like the rim.
+    weights: np.ndarray
+    level: float
 
 
-def suspects(departure: Departure, distance: np.ndarray, rim_width: int) -> np.ndarray:
-    """The rim, and the wisps and small clouds that such a mask has missed further out."""
-    wisps = (departure.haze_score > STRAY) & departure.whitened & (distance < 3 * BEYOND)
-    wisps |= _strays(departure) & (distance < rim_width + 3)
-    wisps = ~dilate(~wisps, 1)  # lone pixels are glints
-    return (distance > 0) & ((distance < rim_width + 0.5) | dilate(wisps, 2))
+def sample(distance: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """The flat indexes of some pixels in the rings around the mask, and of a few from all the ground further out."""
+    near = distance < BEYOND + 0.5
+    return np.append(shapes.sample(usable & near, NEAR_SAMPLE), shapes.sample(usable & ~near, FAR_SAMPLE))
 
 
-def _strays(departure: Departure) -> np.ndarray:
-    return (departure.haze_score > STRAY) | (departure.shade_score > STRAY)
+def find(residual: np.ndarray, distance: np.ndarray) -> Rim | None:
+    """The rim, if there is one, from the (band, pixel) residuals of a sample."""
+    residual, distance = residual[:, distance < BEYOND + 0.5], distance[distance < BEYOND + 0.5]
+    ring = np.clip((distance + 0.5).astype(int), 1, WIDEST + 1) - 1
+    pixels = np.bincount(ring, minlength=WIDEST + 1)
+    if min(pixels[0], pixels[-1]) < FEWEST:
+        return None
+    clear = ring == WIDEST
+    centre = np.median(residual[:, clear], axis=1)
+    whitening = _whitening(residual[:, clear] - centre[:, None])
+    white = whitening @ (residual - centre[:, None])
+    size = np.linalg.norm(white, axis=0)
+    direction = np.median(white[:, ring == 0], axis=1)
+    direction /= np.linalg.norm(direction) + 1e-9
+    along = direction @ white
+
+    def excess(score: np.ndarray) -> np.ndarray:
+        strays = score > np.quantile(score[clear], 1 - STRAYS)
+        return np.bincount(ring, strays)[:WIDEST] / np.maximum(pixels[:WIDEST], 1) - STRAYS
+
+    # Haze shifts a rim one way. With shadows among it, the rim only scatters.
+    shifted, scattered = excess(along), excess(size)
+    luck = 5 / np.sqrt(pixels[0])
+    if max(shifted[0], scattered[0]) < EXCESS + luck:
+        return None
+    strays = np.maximum(shifted, scattered)
+    low, middle = np.percentile(along[clear], (16, 50))
+    level = max(middle + ODD * (middle - low), np.median(along[ring == 0]) / 2)
+    weights = direction @ whitening
+    return Rim(int(np.cumprod(strays > strays[0] / 4).sum()), weights.astype(np.float32), level + weights @ centre)
+
+
+def suspects(rim: Rim, residual: np.ndarray, seen: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """The rim, and the wisps and small clouds that such a mask has missed altogether. `residual` is (band, y, x)."""
+    alike = cv2.medianBlur(((np.tensordot(rim.weights, residual, 1) > rim.level) & seen).view(np.uint8), 3).view(bool)
+    inside = distance < rim.width + 0.5
+    wisps = shapes.Blobs(alike & ~inside)
+    return inside | shapes.dilate(wisps.only((wisps.area <= WISP_AREA) & wisps.touch(distance < WISP_REACH)), 1)
+
+
+def _whitening(residual: np.ndarray) -> np.ndarray:
+    """The matrix that makes ordinary residuals independent and of unit size."""
+    size = np.linalg.norm(residual / (np.median(np.abs(residual), axis=1, keepdims=True) + FAINTEST), axis=0)
+    ordinary = residual[:, size <= np.quantile(size, 1 - STRAYS)]
+    covariance = ordinary @ ordinary.T / ordinary.shape[1] + FAINTEST**2 * np.eye(len(residual))
+    return np.linalg.inv(np.linalg.cholesky(covariance))

@@ -62,3 +62,14 @@ def joined(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """The seeds, and the pixels that are connected to one."""
     blobs = Blobs(pixels | seeds)
     return blobs.only(blobs.touch(seeds))
+
+
+def sample(where: np.ndarray, most: int = 4000) -> np.ndarray:
+    """The flat indexes of some true pixels, evenly spread."""
+    picked = np.flatnonzero(where)
+    return picked[:: 1 + len(picked) // most]
+
+
+def gather(layers: np.ndarray, picked: np.ndarray) -> np.ndarray:
+    """(band, pixel) from (band, y, x), at flat indexes."""
+    return layers[:, *np.unravel_index(picked, layers.shape[1:])]

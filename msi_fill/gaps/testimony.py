@@ -7,7 +7,7 @@ import numpy as np
 
 from msi_fill.gaps import departure
 from msi_fill.gaps.departure import Departure
-from msi_fill.gaps.shapes import Blobs
+from msi_fill.gaps.shapes import Blobs, gather, sample
 from msi_fill.patch import Image
 
 FEWEST = 100  # clear pixels to fit anything on
@@ -32,10 +32,8 @@ def hear(image: Image, witnesses: Sequence[Witness], clear: np.ndarray) -> Testi
     """Measure each pixel against the closest witness that is clear there."""
 
     def miss(witness: Witness) -> float:
-        where = (witness.trusted & clear)[::3]
-        return float(
-            np.abs(image.values[:, ::3] - witness.expected[:, ::3]).sum(axis=0)[where].mean() if where.any() else 9
-        )
+        picked = sample(witness.trusted & clear)
+        return float(np.abs(gather(image.values, picked) - gather(witness.expected, picked)).mean())
 
     found, vouched = departure.measure_alone(image, clear), np.zeros_like(clear)
     for witness in sorted(witnesses, key=miss, reverse=True):

@@ -9,9 +9,8 @@ from typing import Any
 
 from msi_fill import methods
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError, UsageError
-from msi_fill.files import fill_inputs
+from msi_fill.files import FileJob
 from msi_fill.io.destination import Destination, file_ids
-from msi_fill.io.sources import input_files
 from msi_fill.naming import Location, as_list, expand, is_pattern, output_paths
 from msi_fill.options import Options
 from msi_fill.outcome import Outcome
@@ -42,10 +41,10 @@ def fill_files(
     outputs = output_paths(locations, output)
     pool = Pool(history, mask, chosen, is_batch)
     # All are opened first, so that no output replaces a file that a later scene reads.
-    opened = {location: _try_open(pool, location) for location in track(locations, "Opening", chosen.quiet)}
+    opened = {location: _try_open(pool, location) for location in track(locations, "opening", chosen.quiet)}
     readable = [scene for scene in opened.values() if isinstance(scene, Scene)]
-    files = [path for scene in readable for path in input_files(scene)]
-    protected = file_ids([*pool.files(), *files, *map(Path, locations)])
+    protected = pool.protect(readable) | file_ids(map(Path, locations))
+    pool.check_offsets(readable)
 
     def fill(location: str, path: Path) -> Outcome:
         scene = opened[location]
@@ -53,7 +52,7 @@ def fill_files(
             return _failure(location, scene)
         try:
             destination = Destination(path, overwrite, cog, report, protected)
-            return fill_inputs(pool.inputs(location, scene), destination, chosen, runner)
+            return FileJob(pool.inputs(location, scene), destination, chosen, runner).run()
         except Exception as error:
             if isinstance(error, UsageError) and not is_batch:
                 raise

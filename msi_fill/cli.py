@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from msi_fill import __version__
+from msi_fill import __version__, methods
 from msi_fill.errors import MsiFillError, UsageError
-from msi_fill.jobs import read_job
+from msi_fill.jobs import override, read_job, setting_key
 from msi_fill.naming import redact
+from msi_fill.options import Options
 
 if TYPE_CHECKING:
     from msi_fill.outcome import Outcome
@@ -44,8 +45,12 @@ class Names(click.ParamType):
 @click.option("--history", metavar="PATH", multiple=True, help="Another date of the place, or a pattern. Repeatable.")
 @click.option("--mask", metavar="PATH", help="The scene's gaps (non-zero, SCL or QA), in place of cloud detection.")
 @click.option("-o", "--output", metavar="PATH", help="Output file, or folder. Default: NAME_filled.tif by the scene.")
-@click.option("--method", metavar="NAME", help="internal (default), linear, dip, edge-guided, sd-inpaint or adafill.")
-@click.option("--lift", metavar="NAME", help="Stage two of the last three: dip (default), internal or linear.")
+@click.option("--method", metavar="NAME", help=f"{', '.join(methods.NAMES)}. Default: {Options.method}.")
+@click.option(
+    "--lift",
+    metavar="NAME",
+    help=f"Stage two of a two-stage method: {', '.join(methods.LIFTS)}. Default: {methods.LIFTS[0]}.",
+)
 @click.option("--set", metavar="STAGE.KEY=VALUE", multiple=True, help="A method's setting. Repeatable.")
 @click.option("--list-settings", is_flag=True, help="List every method's settings and exit.")
 @click.option("--no-clouds", is_flag=True, help="Detect no clouds anywhere.")
@@ -55,7 +60,7 @@ class Names(click.ParamType):
 @click.option("--bands", type=Names(), help="Band names for files that carry none.")
 @click.option("--keep-bands", type=Names(), help="The bands to write. Default: all.")
 @click.option("--resolution", metavar="METRES", type=float, help="For sources with several grids. Default: finest.")
-@click.option("--offset", metavar="VALUE", type=click.UNPROCESSED, help="Override the radiometric offset.")
+@click.option("--offset", metavar="[FILE=]DN", multiple=True, help="The DN of zero reflectance, such as 1000 or 0.")
 @click.option("--report", is_flag=True, help="Also write NAME_filled.report.html.")
 @click.option("--cog", is_flag=True, help="Write Cloud Optimized GeoTIFFs, with overviews.")
 @click.option("--overwrite", is_flag=True, help="Replace existing outputs.")
@@ -76,9 +81,7 @@ def command(context: click.Context, /, job: Path | None, demo: bool, list_settin
     Writes NAME_filled.tif, and NAME_filled.quality.tif with each pixel's source and likely error.
     """
     if list_settings:
-        from msi_fill.methods import settings_help
-
-        click.echo(settings_help())
+        click.echo(methods.settings_help())
         return
     try:
         options = _merged(context, typed, job)
@@ -101,16 +104,15 @@ def main() -> None:
 def _merged(context: click.Context, typed: dict[str, Any], job: Path | None) -> dict[str, Any]:
     """The options that were given: the job file's, overridden by the command line's."""
     given = {name: value for name, value in typed.items() if value is not False and value not in (None, ())}
-    filed = _job_options(context, job) if job else {}
-    settings = filed.get("set", {}) | dict(map(_setting, typed["set"]))
-    return filed | given | {"set": settings}
+    given["set"] = dict(map(_setting, typed["set"]))
+    return override(job, _job_options(context, job), given) if job else given
 
 
 def _setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise UsageError(f"--set {text}: write STAGE.KEY=VALUE, such as dip.steps=500")
-    return key.strip(), value
+    return setting_key(key), value
 
 
 def _job_options(context: click.Context, job: Path) -> dict[str, Any]:
@@ -132,13 +134,11 @@ def _job_options(context: click.Context, job: Path) -> dict[str, Any]:
 
 
 def _run_demo(options: dict[str, Any], as_json: bool) -> int:
-    if clash := sorted(options.keys() & {"scenes", "history", "mask"}):
-        raise UsageError(f"--demo makes its own inputs; leave out the {clash[0]}")
+    if clash := sorted(options.keys() & {"scenes", "history", "mask", "output"}):
+        raise UsageError(f"--demo has its own files, in msi-fill-demo/; leave out the {clash[0]}")
     from msi_fill.demo.showcase import run
 
-    options.pop("overwrite", None)
-    folder = [Path(options.pop("output"))] if "output" in options else []
-    return _announce([run(*folder, **options)], as_json, options.get("quiet", False))
+    return _announce([run(**options)], as_json, options.get("quiet", False))
 
 
 def _run_scenes(options: dict[str, Any], as_json: bool) -> int:

@@ -1,18 +1,15 @@
 """Filling one scene, from files to files."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
-from msi_fill import engine, methods, provenance
-from msi_fill.errors import OutputError
-from msi_fill.io.destination import Destination, file_ids
-from msi_fill.io.geotiff import gdal_settings
-from msi_fill.io.sources import input_files
+from msi_fill import engine, methods, provenance, rerun
+from msi_fill.io.block_cache import bounded_cache
+from msi_fill.io.destination import Destination
 from msi_fill.io.staging import Stage, claim, writing
 from msi_fill.io.writer import Writer
 from msi_fill.naming import Location, as_list, output_paths
@@ -20,7 +17,7 @@ from msi_fill.options import Options
 from msi_fill.outcome import Outcome
 from msi_fill.pool import Inputs, Pool
 from msi_fill.progress import track
-from msi_fill.provenance import Recipe, Record
+from msi_fill.provenance import Record
 from msi_fill.result import Summary
 from msi_fill.runner import Runner, start_runner
 
@@ -47,99 +44,82 @@ def fill_file(
     [path] = output_paths([location], output)
     pool = Pool(history, mask, chosen, batch=False)
     inputs = pool.inputs(location, pool.open(location))
-    protected = file_ids([*pool.files(), *input_files(inputs.scene)])
+    protected = pool.protect([inputs.scene])
+    pool.check_offsets([inputs.scene])
     with start_runner(chosen) as runner:
-        return fill_inputs(inputs, Destination(path, overwrite, cog, report, protected), chosen, runner)
+        return FileJob(inputs, Destination(path, overwrite, cog, report, protected), chosen, runner).run()
 
 
-def fill_inputs(inputs: Inputs, destination: Destination, options: Options, runner: Runner) -> Outcome:
-    start = time.perf_counter()
-    recipe = Recipe(
-        provenance.fingerprint(inputs.scene),
-        inputs.mask and provenance.fingerprint(inputs.mask),
-        list(inputs.fingerprints.values()),
-        provenance.option_digests(options, destination.cog),
-    )
-    with gdal_settings(), claim(destination.output) as stage:
-        old = provenance.read_record(destination.quality)
-        old_paths = replace(destination, with_report=old.report).paths(old.layers) if old else []
-        destination.check(destination.paths(), replaceable=old_paths + [destination.output])
-        must_match = os.path.lexists(destination.output) and not destination.overwrite
-        if must_match:
-            old = _matching_record(destination, recipe)
-            if old.recipe.histories == recipe.histories:
-                return _outcome(inputs, destination, old, None, start)
+@dataclass(frozen=True)
+class FileJob:
+    """One scene on its way to disk."""
 
-        plan = engine.plan(inputs.scene, inputs.histories, inputs.mask, options, runner)
-        assert isinstance(plan.summary, Summary)
+    inputs: Inputs
+    destination: Destination
+    options: Options
+    runner: Runner
+
+    def run(self) -> Outcome:
+        start, destination = time.perf_counter(), self.destination
+        with claim(destination.output) as stage, bounded_cache(self.inputs.files()):
+            record, summary = self._make(stage)
+        return Outcome(
+            self.inputs.location,
+            "filled" if summary else "skipped",
+            destination.output,
+            destination.quality,
+            destination.report,
+            {name: destination.layer(name) for name in record.layers},
+            summary,
+            seconds=round(time.perf_counter() - start, 2),
+        )
+
+    def _make(self, stage: Stage) -> tuple[Record, Summary | None]:
+        """There is no summary if the output was up to date."""
+        inputs, destination = self.inputs, self.destination
+        recipe = inputs.recipe(self.options, destination.cog)
+        old = rerun.old_companions(destination, recipe)
+        kept = rerun.kept_record(destination, recipe)
+        if kept is None:
+            destination.check(destination.paths(), replaceable=old)
+        elif kept.recipe.histories == recipe.histories:
+            return kept, None
+
+        plan = engine.plan(inputs.scene, inputs.histories, inputs.mask, self.options, self.runner)
         used = [inputs.fingerprints[name] for name in plan.summary.histories]
-        if must_match and old:
-            if sorted(used) != sorted(old.used):
-                raise _exists(destination, "was made with other histories")
-            return _outcome(inputs, destination, old, None, start)
+        if kept:
+            rerun.check_histories(destination, kept, used)
+            return kept, None
 
-        record = Record(recipe, used, [], destination.with_report)
-        summary, record = _write(plan, plan.summary, record, inputs, destination, stage, options, runner)
+        record, summary = self._write(plan, stage, Record(recipe, used, [], destination.with_report))
         paths = destination.paths(record.layers)
-        destination.check(paths, replaceable=old_paths)
+        destination.check(paths, replaceable=old)
         with writing(destination.output):
-            stage.publish(paths, destination.outdated(reversed(old_paths + paths)))
-    return _outcome(inputs, destination, record, summary, start)
+            stage.publish(paths, destination.outdated([*reversed(paths), *old]))
+        return record, summary
 
+    def _write(self, plan: engine.Plan, stage: Stage, record: Record) -> tuple[Record, Summary]:
+        scene, destination = self.inputs.scene, self.destination
+        report = None
+        if destination.report:
+            from msi_fill.assess.report import Report  # matplotlib is slow to import
 
-def _matching_record(destination: Destination, recipe: Recipe) -> Record:
-    """The record of the existing output, which must be whole and may be what `recipe` makes."""
-    record = provenance.read_record(destination.output)
-    if record is None:
-        raise _exists(destination, "has no record of how it was made")
-    if difference := record.difference(recipe):
-        raise _exists(destination, f"was made {difference}")
-    if missing := [path.name for path in destination.paths(record.layers) if not path.exists()]:
-        raise _exists(destination, f"{missing[0]} does not")
-    return record
-
-
-def _exists(destination: Destination, why: str) -> OutputError:
-    return OutputError(f"{destination.output} exists and {why}; pass --overwrite to replace it")
-
-
-def _write(
-    plan: engine.Plan,
-    summary: Summary,
-    record: Record,
-    inputs: Inputs,
-    destination: Destination,
-    stage: Stage,
-    options: Options,
-    runner: Runner,
-) -> tuple[Summary, Record]:
-    report = None
-    if destination.report:
-        from msi_fill.assess.report import Report  # matplotlib is slow to import
-
-        report = Report(plan.grid.window.shape, [inputs.scene.bands[index] for index in plan.bands])
-    counts: Counter[str] = Counter()
-    with Writer(destination, stage, inputs.scene, plan.grid, plan.bands, runner.writer_threads) as writer:
-        windows = runner.stream(map(plan.task, plan.windows), serial=plan.serial)
-        for filled in track(windows, f"Filling {inputs.scene.name}", options.quiet, total=len(plan.windows)):
-            writer.add(filled)
-            counts.update(filled.counts)
-            if report:
-                report.add(filled)
-        summary = replace(summary, counts=counts, warnings=[*inputs.warnings, *summary.warnings])
-        record = replace(record, layers=list(writer.layers))
-        writer.finish(provenance.tags(summary, record, inputs.mask, options))
-    if report and destination.report:
-        with writing(destination.output):
-            stage.path(destination.report).write_text(report.html(summary), encoding="utf-8")
-    return summary, record
-
-
-def _outcome(
-    inputs: Inputs, destination: Destination, record: Record, summary: Summary | None, start: float
-) -> Outcome:
-    layers: dict[str, Path] = {name: destination.layer(name) for name in record.layers}
-    paths = destination.output, destination.quality, destination.report, layers
-    return Outcome(
-        inputs.location, "filled" if summary else "skipped", *paths, summary, None, time.perf_counter() - start
-    )
+            report = Report(plan.grid.window.shape, [scene.bands[index] for index in plan.bands])
+        counts: Counter[str] = Counter()
+        windows = self.runner.stream(map(plan.task, plan.windows), serial=plan.serial)
+        with (
+            closing(windows),
+            Writer(destination, stage, scene, plan.grid, plan.bands, self.runner.writer_threads) as writer,
+        ):
+            for filled in track(windows, f"filling {scene.name}", self.options.quiet, total=len(plan.windows)):
+                writer.add(filled)
+                counts.update(filled.counts)
+                if report:
+                    report.add(filled)
+            summary = replace(plan.summary, counts=counts, warnings=[*self.inputs.warnings, *plan.summary.warnings])
+            record = replace(record, layers=list(writer.layers))
+            writer.finish(provenance.tags(summary, record, self.inputs.mask, self.options))
+        if report and destination.report:
+            with writing(destination.output):
+                stage.path(destination.report).write_text(report.html(summary), encoding="utf-8")
+        return record, summary

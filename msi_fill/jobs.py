@@ -8,8 +8,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from msi_fill import methods
 from msi_fill.errors import UsageError
 from msi_fill.naming import is_pattern, is_remote
+from msi_fill.options import Options
 
 SYNONYMS = {"scene": "scenes", "histories": "history"}
 PATH_OPTIONS = ("scenes", "history", "mask", "output")
@@ -43,8 +45,8 @@ def read_job(path: Path, known: Collection[str]) -> dict[str, Any]:
             job[name] = [_beside(path, name, item) for item in job[name]]
         elif name in job:
             job[name] = _beside(path, name, job[name])
-    if isinstance(job.get("aoi"), str) and os.path.exists(area := _beside(path, "aoi", job["aoi"])):
-        job["aoi"] = area
+    if isinstance(job.get("aoi"), str) and Path(job["aoi"]).suffix[1:].isalpha():  # a file, and not bounds
+        job["aoi"] = _beside(path, "aoi", job["aoi"])
     if "set" in job:
         job["set"] = _settings(path, job["set"])
     return job
@@ -53,7 +55,31 @@ def read_job(path: Path, known: Collection[str]) -> dict[str, Any]:
 def _settings(path: Path, table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"{path}: write settings as a table, such as [set.dip] followed by steps = 500")
-    return _flatten(table)
+    return {setting_key(key): value for key, value in _flatten(table).items()}
+
+
+def setting_key(key: str) -> str:
+    """Stages are spelled with hyphens and settings with underscores, and either may be typed for the other."""
+    stage, dot, setting = key.strip().partition(".")
+    return stage.replace("_", "-") + dot + setting.replace("-", "_")
+
+
+def override(path: Path, job: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The job's options under those `given`. Settings of a stage that the latter replace are dropped with it."""
+    options = job | given
+    method = options.get("method", Options.method)
+    if "method" in given and "lift" not in given and method not in methods.FILL_RGB_ONLY:
+        options.pop("lift", None)
+    lift, settings = options.get("lift"), job.get("set", {})
+    if given.keys() & {"method", "lift"}:
+        replaced = set(methods.NAMES) - methods.stages(method, lift, {}).keys()
+        settings = {key: value for key, value in settings.items() if key.partition(".")[0] not in replaced}
+    for key, kind in methods.path_settings().items() if settings else ():
+        if settings.get(key):
+            located = _beside(path, key, settings[key])
+            if kind == "raster" or os.path.exists(located):  # any other is a hub id
+                settings[key] = located
+    return options | {"set": settings | given.get("set", {})}
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -4,26 +4,34 @@ import glob
 import os
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import TypeGuard
 from urllib.parse import unquote
 
-from msi_fill.errors import InputError, UsageError
+from msi_fill.errors import UsageError
 
 Location = str | os.PathLike[str]
 TIFF_SUFFIXES = (".tif", ".tiff")
-_URL = re.compile(r"(?i)(\b[a-z][a-z0-9+.-]+://?)(?:[^/\s?#]*@)?([^\s?#]*)(?:[?#]\S*?(?=[:;,'\"]*(?:\s|$)))?")
+_URL = re.compile(r"""(?i)((?:https?|ftp|s3|gs|az)://?|://)(?:[^/\s]*@)?([^\s?#'"]*)(?:[?#][^\s'"]*[^\s'":;,)])?""")
+_QUERY = re.compile(r"""\?[^\s'"]*=[^\s'"]*""")  # GDAL's messages may quote the end of a URL alone
 _CURL_OPTIONS = re.compile(r"/vsicurl\?(?:\S*?&)?url=([^&\s]*)\S*")
 
 
 def redact(text: str) -> str:
     """Drop the credentials and the query string of every URL in `text`."""
-    return _URL.sub(r"\1\2", _CURL_OPTIONS.sub(lambda match: unquote(match[1]), text))
+    text = _CURL_OPTIONS.sub(lambda match: unquote(match[1]), text)
+    return _QUERY.sub("", _URL.sub(r"\1\2", text))
 
 
 def is_remote(location: str) -> bool:
-    return "://" in location or location.startswith("/vsi")
+    """A URL, or another of the addresses that only GDAL understands."""
+    return bool(re.match(r"/vsi|[A-Za-z][\w+]+:", location)) and not os.path.lexists(location)
+
+
+def is_local_path(value: object) -> TypeGuard[Location]:
+    return isinstance(value, str | os.PathLike) and os.path.exists(value)
 
 
 def is_pattern(location: str) -> bool:
@@ -34,12 +42,14 @@ def expand(locations: Location | Iterable[Location] | None) -> list[str]:
     """Each location once, with `~` and patterns expanded, as Windows shells and job files don't."""
     found: dict[str, str] = {}
     for location in as_list(locations):
-        matches = sorted(glob.glob(location, recursive=True)) if is_pattern(location) else [location]
-        if not matches:
-            raise InputError(f"{location} matches no file")
-        for match in matches:
-            found.setdefault(match if is_remote(match) else os.path.realpath(match), match)
+        matches = sorted(glob.glob(location, recursive=True)) if is_pattern(location) else []
+        for match in matches or [location]:  # a pattern that matches nothing fails as a missing file does
+            found.setdefault(_identity(match), match)
     return list(found.values())
+
+
+def _identity(location: str) -> str:
+    return location if is_remote(location) else os.path.abspath(location)
 
 
 def as_list(locations: Location | Iterable[Location] | None) -> list[str]:
@@ -76,10 +86,8 @@ def _distinct(locations: Sequence[str], names: Sequence[str], separator: str) ->
 
 def _checksummed(locations: Sequence[str], names: Sequence[str]) -> list[str]:
     """The last resort, for scene.tif and scene.jp2 in one folder."""
-    uses: dict[str, int] = defaultdict(int)
-    for name in names:
-        uses[name.casefold()] += 1
-    keys = [location if is_remote(location) else os.path.abspath(location) for location in locations]
+    uses = Counter(name.casefold() for name in names)
+    keys = map(_identity, locations)
     return [
         name if uses[name.casefold()] == 1 else f"{name}_{zlib.crc32(os.fsencode(key)):08x}"
         for name, key in zip(names, keys, strict=True)

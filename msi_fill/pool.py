@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from msi_fill.errors import InputError
-from msi_fill.io.destination import REPORT_SUFFIX, file_ids
+from msi_fill.io import offsets
+from msi_fill.io.destination import REPORT_SUFFIX, FileId, file_ids
 from msi_fill.io.sources import input_files, open_mask, open_scene
 from msi_fill.io.staging import SIDECARS
 from msi_fill.io.warp import align
-from msi_fill.naming import Location, as_list, expand, input_names, is_pattern, is_remote, redact
+from msi_fill.naming import Location, as_list, expand, input_names, is_local_path, is_pattern, is_remote
 from msi_fill.options import Options
-from msi_fill.provenance import fingerprint, is_ours
+from msi_fill.order import MOST_HISTORIES
+from msi_fill.provenance import Recipe, fingerprint, is_ours, option_digests
 from msi_fill.scene import Scene
-
-POOL_SHORTLIST = 64  # the most histories that the engine takes for one scene
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Inputs:
     mask: Scene | None
     fingerprints: dict[str, str]  # of the histories, by name
     warnings: list[str]
+
+    def recipe(self, options: Options, cog: bool) -> Recipe:
+        mask = fingerprint(self.mask) if self.mask else None
+        return Recipe(fingerprint(self.scene), mask, list(self.fingerprints.values()), option_digests(options, cog))
+
+    def files(self) -> list[Path]:
+        return [path for scene in (self.scene, *self.histories, self.mask) if scene for path in input_files(scene)]
 
 
 def is_by_product(location: str) -> bool:
@@ -52,13 +59,13 @@ class Pool:
         self._locations = [found for found in expand(given) if found in given or not is_by_product(found)]
         if given and not self._locations:
             raise InputError(f"{given[0]} matches only outputs of msi-fill; a pattern never takes those as histories")
-        self._mask = None if mask is None else _named(open_mask(as_list(mask)[0]))
+        self._mask = None if mask is None else open_mask(mask)
         self._histories: dict[str, Scene] = {}
         self._unreadable: dict[str, InputError] = {}
         self._fingerprint = cache(lambda location: fingerprint(self._histories[location]))
         for location, name in zip(self._locations, input_names(self._locations), strict=True):
             try:
-                self._histories[location] = replace(self.open(location), name=name)
+                self._histories[location] = replace(self.open(location, history=True), name=name)
             except InputError as error:
                 if not self._is_pool or not (is_remote(location) or os.path.exists(location)):
                     raise
@@ -66,42 +73,45 @@ class Pool:
         if self._unreadable and not self._histories:
             raise next(iter(self._unreadable.values()))
 
-    def open(self, location: str) -> Scene:
-        return _named(open_scene(location, bands=self._options.bands, resolution=self._options.resolution))
+    def open(self, location: str, history: bool = False) -> Scene:
+        return open_scene(location, bands=self._options.bands, resolution=self._options.resolution, history=history)
 
-    def files(self) -> list[Path]:
-        """Every local file that the histories, the mask and the options lead to."""
-        opened = [*self._histories.values(), *filter(None, [self._mask])]
+    def protect(self, scenes: Sequence[Scene]) -> frozenset[FileId]:
+        """Every local file that the scenes, the histories, the mask and the options lead to."""
+        opened = [*scenes, *self._histories.values(), *filter(None, [self._mask])]
         named = [*self._locations, self._options.aoi, *self._options.set.values()]
-        paths = [Path(value) for value in named if isinstance(value, str | os.PathLike) and os.path.exists(value)]
-        return paths + [path for scene in opened for path in input_files(scene)]
+        paths = [Path(value) for value in named if is_local_path(value)]
+        return file_ids(paths + [path for scene in opened for path in input_files(scene)])
+
+    def check_offsets(self, scenes: Sequence[Scene]) -> None:
+        if scenes:
+            offsets.check_names(self._options.offset, [*scenes, *self._histories.values()])
 
     def inputs(self, location: str, scene: Scene) -> Inputs:
         others = [other for other in self._histories if not _is_same(other, location)]
-        if self._histories and not others:
-            raise InputError(f"{scene.name} is its own history; give another date of the same place")
-        if self._is_pool and others:
+        in_pool = len(others) < len(self._histories)
+        warnings = [f"a history was left out: {error}" for error in self._unreadable.values()]
+        if self._is_pool:
             others = self._shortlist(scene, others)
+        if self._histories and not others:
+            if not in_pool:
+                raise InputError(f"no history overlaps {scene.name}; add another date of this place with --history")
+            if not self._is_pool:
+                raise InputError(f"{scene.name} is its own history; give another date of the same place")
+            warnings.append("the only history of this place is the scene itself, so none was used")
         histories = [self._histories[other] for other in others]
         if scene.name in (history.name for history in histories):
             scene = replace(scene, name=input_names([location, *others])[0])
         fingerprints = {
             history.name: self._fingerprint(other) for other, history in zip(others, histories, strict=True)
         }
-        warnings = [f"a history was left out: {error}" for error in self._unreadable.values()]
         return Inputs(location, scene, histories, self._mask, fingerprints, warnings)
 
     def _shortlist(self, scene: Scene, locations: Sequence[str]) -> list[str]:
         matches = [location for location in locations if _overlaps(self._histories[location], scene)]
-        if not matches:
-            raise InputError(f"no history overlaps {scene.name}; add another date of this place with --history")
-        if len(matches) > POOL_SHORTLIST:
+        if len(matches) > MOST_HISTORIES:
             matches.sort(key=lambda location: _days_apart(self._histories[location], scene))
-        return matches[:POOL_SHORTLIST]
-
-
-def _named(scene: Scene) -> Scene:
-    return replace(scene, name=redact(scene.name))
+        return matches[:MOST_HISTORIES]
 
 
 def _is_same(one: str, other: str) -> bool:

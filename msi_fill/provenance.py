@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import rasterio
 
-from msi_fill import __version__
+from msi_fill import __version__, methods
 from msi_fill.io.sources import input_files
-from msi_fill.naming import redact
+from msi_fill.naming import is_local_path, redact
 from msi_fill.options import Options
 from msi_fill.result import Summary
 from msi_fill.scene import Scene
@@ -39,7 +39,8 @@ class Recipe:
 
 def option_digests(options: Options, cog: bool) -> dict[str, str]:
     values = {field.name: getattr(options, field.name) for field in fields(options)} | {"cog": cog}
-    values |= values.pop("set")
+    recipe = options.method, values.pop("lift"), values.pop("set")
+    values |= {"method": list(methods.stages(*recipe))} | methods.all_settings(*recipe)
     return {name: _digest(_spelling(value)) for name, value in values.items() if name not in IDLE_OPTIONS}
 
 
@@ -77,8 +78,8 @@ def tags(summary: Summary, record: Record, mask: Scene | None, options: Options)
         "FORMAT": FORMAT,
         "VERSION": __version__,
         "METHOD": summary.method,
-        "SETTINGS": summary.settings,
-        "OPTIONS": chosen,
+        "SETTINGS": _without_folders(summary.settings),
+        "OPTIONS": _without_folders(chosen),
         "SEED": summary.seed,
         "SCENE": summary.scene,
         "HISTORIES": summary.histories,
@@ -92,6 +93,11 @@ def tags(summary: Summary, record: Record, mask: Scene | None, options: Options)
         for name, value in values.items()
         if value is not None
     }
+
+
+def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Outputs get passed around, and a path tells of its owner."""
+    return {key: Path(value).name if is_local_path(value) else value for key, value in values.items()}
 
 
 def to_json(value: Any) -> str:
@@ -130,7 +136,8 @@ def read_record(path: Path) -> Record | None:
         return None
     try:
         values = json.loads(found[f"{PREFIX}RECORD"])
-        return Record(**values | {"recipe": Recipe(**values["recipe"])})
+        record = Record(**values | {"recipe": Recipe(**values["recipe"])})
+        return record if all(map(str.isidentifier, record.layers)) else None  # they become file names
     except (KeyError, TypeError, ValueError):
         return None
 
@@ -139,8 +146,8 @@ def fingerprint(scene: Scene) -> str:
     """Changes when the scene does, but not when it is moved or its URL is signed afresh."""
     # A GIS adds statistics and overviews to files that it only shows. What else sidecars hold is in `layout`.
     files = [path for path in input_files(scene) if not path.name.endswith((".aux.xml", ".ovr"))]
-    grid = scene.grid
-    layout = [grid.height, grid.width, grid.transform[:6], [band.name for band in scene.bands], str(scene.nodata)]
+    grid, bands = scene.grid, [(band.name, band.scale, band.offset) for band in scene.bands]
+    layout = [grid.height, grid.width, grid.transform[:6], bands, str(scene.nodata)]
     if files:
         return _digest([layout, sorted(map(_file_print, files))])
     middle = Window(0, 0, 64, 64).moved(grid.height // 2, grid.width // 2).clipped(grid.window)
@@ -161,8 +168,10 @@ def _spelling(value: Any) -> Any:
         return ",".join(str(_spelling(item)) for item in value)
     if isinstance(value, Mapping):
         return {key: _spelling(item) for key, item in sorted(value.items())}
-    if isinstance(value, str | os.PathLike) and os.path.isfile(value):
+    if is_local_path(value) and os.path.isfile(value):
         return _file_print(Path(value))
+    if is_local_path(value) and len(Path(value).parts) > 1:
+        return os.path.realpath(value)
     try:
         return repr(float(value))
     except (TypeError, ValueError):

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
@@ -23,7 +23,7 @@ class Runner:
         if workers is not None and workers < 1:
             raise UsageError(f"--workers must be 1 or more, not {workers}")
         self.workers = workers or DEFAULT_WORKERS
-        self.writer_threads = min(self.workers, CPU_COUNT)  # they share the cores with the workers
+        self.writer_threads = max(1, min(self.workers, CPU_COUNT) // 2)  # compressing is under half the work
         self._threads = ThreadPoolExecutor(self.workers, "msi-fill")
         self._closed = threading.Event()
 
@@ -46,7 +46,7 @@ class Runner:
         """How many scenes of so many windows keep the workers busy."""
         return 1 if serial else max(1, self.workers // windows)
 
-    def stream(self, tasks: Iterable[Delayed], serial: bool = False) -> Iterator[Any]:
+    def stream(self, tasks: Iterable[Delayed], serial: bool = False) -> Generator[Any, None, None]:
         """Each task's result, in order. A `serial` task takes a whole machine."""
         flying: deque[Any] = deque()
         try:

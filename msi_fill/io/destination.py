@@ -36,9 +36,12 @@ class Destination:
     def report(self) -> Path | None:
         return self.output.with_suffix(REPORT_SUFFIX) if self.with_report else None
 
+    def companions(self, layers: Iterable[str] = ()) -> list[Path]:
+        return [self.quality, *map(self.layer, layers), *filter(None, [self.report])]
+
     def paths(self, layers: Iterable[str] = ()) -> list[Path]:
         """In the order of publishing: the output comes last, so where it exists, the rest does."""
-        return [self.quality, *map(self.layer, layers), *filter(None, [self.report]), self.output]
+        return [*self.companions(layers), self.output]
 
     def is_input(self, path: Path) -> bool:
         return bool(file_ids([path]) & self.inputs)

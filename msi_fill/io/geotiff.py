@@ -1,6 +1,6 @@
 """Writing one lossless, tiled GeoTIFF, window by window."""
 
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,19 +9,14 @@ import rasterio
 import rasterio.shutil
 
 from msi_fill.grid import Grid
+from msi_fill.io.write_errors import checked
 from msi_fill.windows import Window
 
 BLOCK = 256
-CACHE_BYTES = 256 << 20  # GDAL's default is a twentieth of the machine's memory
 
 
-def gdal_settings() -> rasterio.Env:
-    cache = {} if "GDAL_CACHEMAX" in os.environ else {"GDAL_CACHEMAX": CACHE_BYTES}
-    return rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True, **cache)
-
-
-def creation_options(dtype: np.dtype, threads: int, predict: bool = True) -> dict[str, Any]:
-    """Every GIS reads Deflate. Higher levels take several times as long for a few percent."""
+def creation_options(dtype: np.dtype, threads: int) -> dict[str, Any]:
+    """Every GIS reads Deflate. Higher levels take much longer and save a few percent."""
     return {
         "driver": "GTiff",
         "tiled": True,
@@ -31,28 +26,25 @@ def creation_options(dtype: np.dtype, threads: int, predict: bool = True) -> dic
         "photometric": "minisblack",  # or four bands of bytes become RGBA
         "compress": "deflate",
         "zlevel": 1,
-        "predictor": 2 if predict and dtype.kind in "iu" and dtype.itemsize <= 4 else 1,
+        "predictor": 2 if dtype.kind in "iu" and dtype.itemsize <= 4 else 1,
         "bigtiff": "IF_SAFER",
         "num_threads": threads,
     }
 
 
 class GeoTiff:
+    """Any failure to write is an OSError."""
+
     def __init__(self, path: Path, grid: Grid, count: int, dtype: np.dtype, nodata: float | None, threads: int) -> None:
-        self.path, self._grid, self._threads = path, grid, threads
+        self._path = path
+        self._options = creation_options(dtype, threads)
         self._unmasked: list[Window] | None = []  # the windows written before a stored mask was needed
-        self.dataset = rasterio.open(
-            path,
-            "w",
-            height=grid.height,
-            width=grid.width,
-            count=count,
-            dtype=dtype,
-            nodata=nodata,
-            crs=grid.crs,
-            transform=None if grid.transform.is_identity else grid.transform,
-            **creation_options(dtype, threads),
-        )
+        transform = None if grid.transform.is_identity else grid.transform
+        shape = {"height": grid.height, "width": grid.width, "count": count, "dtype": dtype}
+        with checked(path, BLOCK**2):
+            self.dataset = rasterio.open(
+                path, "w", nodata=nodata, crs=grid.crs, transform=transform, **shape, **self._options
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -61,38 +53,46 @@ class GeoTiff:
         self.dataset.close()
 
     def write(self, window: Window, values: np.ndarray) -> None:
-        self.dataset.write(values, window=_ranges(window))
+        with checked(self._path, values.nbytes):
+            self.dataset.write(values, window=_ranges(window))
 
     def write_mask(self, window: Window, valid: np.ndarray, always: bool) -> None:
         """Unless `always`, the file gets a stored mask only once a pixel is invalid."""
-        if self._unmasked is not None:
-            if not always and valid.all():
-                self._unmasked.append(window)
-                return
-            for earlier in self._unmasked:
+        if self._unmasked is not None and not always and valid.all():
+            self._unmasked.append(window)
+            return
+        with checked(self._path), rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True):
+            for earlier in self._unmasked or ():
                 self.dataset.write_mask(np.ones(earlier.shape, bool), window=_ranges(earlier))
             self._unmasked = None
-        self.dataset.write_mask(valid, window=_ranges(window))
+            self.dataset.write_mask(valid, window=_ranges(window))
 
-    def finish(self, overviews: str | None) -> None:
-        """Close the file and check it. With the name of a resampling, turn it into a COG."""
-        predictor = creation_options(np.dtype(self.dataset.dtypes[0]), self._threads)["predictor"]
-        self.dataset.close()
+    def finish(self, tags: Mapping[str, str], overviews: str | None) -> None:
+        """Tag the file and close it. With the name of a resampling for its overviews, it becomes a COG."""
+        with checked(self._path):
+            self.dataset.update_tags(**tags)
+            self.dataset.close()
+        with checked(self._path), rasterio.open(self._path) as written:
+            if not tags.keys() <= written.tags().keys():  # they are the last bytes written
+                raise OSError("the file was cut short")
         if overviews:
-            plain = self.path.with_suffix(".plain")
+            self._make_cog(overviews)
+
+    def _make_cog(self, resampling: str) -> None:
+        """The COG driver can only copy a finished file."""
+        cog = self._path.with_suffix(".cog")
+        with checked(cog, self._path.stat().st_size):
             rasterio.shutil.copy(
-                self.path,
-                plain,
+                self._path,
+                cog,
                 driver="COG",
-                compress="deflate",
-                level=1,
-                predictor="STANDARD" if predictor == 2 else "NO",
-                bigtiff="IF_SAFER",
-                num_threads=self._threads,
-                overview_resampling=overviews,
-                copy_src_mdd="YES",
+                level=self._options["zlevel"],
+                predictor="STANDARD" if self._options["predictor"] == 2 else "NO",
+                overview_resampling=resampling,
+                copy_src_mdd="YES",  # tags in other namespaces
+                **{name: self._options[name] for name in ("compress", "bigtiff", "num_threads")},
             )
-            plain.replace(self.path)
+        cog.replace(self._path)
 
 
 def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:

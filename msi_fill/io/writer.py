@@ -50,10 +50,9 @@ class Writer:
         destination = self._destination
         with writing(destination.output):
             for path, file in self._files.items():
-                file.dataset.update_tags(**tags)
                 has_classes = path == destination.quality or len(self._spectral) < len(self._bands)
                 resampling = "nearest" if has_classes else "average"
-                file.finish(overviews=resampling if destination.cog else None)
+                file.finish(tags, overviews=resampling if destination.cog else None)
 
     def _start(self) -> None:
         scene = self._scene

@@ -1,0 +1,31 @@
+# From the repository's root:
+#   micromamba create -f environment.yml
+#   micromamba run -n msi-fill msi-fill --demo
+# This has the CPU build of PyTorch. For the diffusion methods, add: pip install ".[diffusion]"
+name: msi-fill
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - click>=8.2
+  - dask-core>=2025.1
+  - distributed>=2025.1
+  - filelock>=3.25
+  - jinja2>=3.1
+  - libgdal-jp2openjpeg # SAFE products are JPEG 2000, and conda-forge's rasterio comes without it
+  - matplotlib-base>=3.9
+  - numpy>=2.0
+  - pytorch-cpu>=2.6
+  - rasterio>=1.4
+  - rioxarray>=0.18
+  - safetensors>=0.4
+  - scikit-image>=0.24
+  - scipy>=1.14
+  - threadpoolctl>=3.5
+  - torchvision # the build that fits this PyTorch; pip's would not
+  - tqdm>=4.66
+  - wrapt>=1.17
+  - xarray>=2025.1
+  - pip
+  - pip:
+      - . # with OpenCV, ukis-csmask and ONNX Runtime

@@ -1,0 +1,107 @@
+"""Threads and a real cluster on the loopback address."""
+
+import os
+import signal
+import socket
+import threading
+
+import pytest
+import rasterio
+from dask import delayed
+from distributed import Client, LocalCluster
+
+from msi_fill import cluster as cluster_module
+from msi_fill.batch import fill_files
+from msi_fill.errors import MsiFillError
+from msi_fill.files import fill_file
+from msi_fill.io.writer import Writer
+from msi_fill.runner import Runner
+
+QUICK = {"method": "linear", "no_clouds": True, "quiet": True, "window": 32}
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **LOOPBACK) as cluster:
+        yield cluster
+
+
+def pixels(outcome):
+    with rasterio.open(outcome.output) as image, rasterio.open(outcome.quality) as quality:
+        return image.read().tobytes(), quality.read().tobytes()
+
+
+def fill(tifs, name, **options):
+    return pixels(fill_file(tifs.scene, tifs.history, tifs.mask, tifs.scene.with_name(name), **QUICK | options))
+
+
+def test_results_come_in_order_with_few_tasks_in_flight():
+    taken = []
+
+    def tasks():
+        for number in range(40):
+            taken.append(number)
+            yield delayed(abs)(-number)
+
+    with Runner(2) as runner:
+        for expected, result in enumerate(runner.stream(tasks())):
+            assert result == expected and len(taken) <= expected + 5
+    assert expected == 39
+
+
+def test_two_workers_work_at_once_and_serial_tasks_in_the_calling_thread():
+    meeting = threading.Barrier(2)
+    with Runner(2) as runner:
+        assert sorted(runner.stream(delayed(meeting.wait)(60) for _ in range(2))) == [0, 1]
+        assert list(runner.stream([delayed(threading.get_ident)()], serial=True)) == [threading.get_ident()]
+
+
+@pytest.mark.parametrize("method", ["linear", "internal"])
+def test_one_worker_two_and_a_cluster_give_the_same_pixels(tifs, cluster, method):
+    one = fill(tifs, "one.tif", method=method, workers=1)
+    assert fill(tifs, "two.tif", method=method, workers=2) == one
+    assert fill(tifs, "cluster.tif", method=method, scheduler=cluster.scheduler_address) == one
+
+
+def test_a_batch_runs_on_a_cluster_whose_workers_are_in_another_folder(tifs, cluster, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    scenes = ["scene.tif", "truth.tif"]
+    outcomes = list(fill_files(scenes, "history.tif", "mask.tif", "out", scheduler=cluster.scheduler_address, **QUICK))
+    assert [pixels(outcome) for outcome in outcomes] == [fill(tifs, "local.tif")] * 2  # they differ only in the gaps
+
+
+def test_a_run_outlives_its_workers(tifs, cluster, monkeypatch):
+    expected = fill(tifs, "local.tif")
+    with Client(cluster, set_as_default=False) as client:
+        victims = list(client.run(os.getpid).values())
+    add = Writer.add
+
+    def kill_and_add(writer, filled):
+        while victims:  # both, so that the learned model is lost as well
+            os.kill(victims.pop(), signal.SIGKILL)
+        add(writer, filled)
+
+    monkeypatch.setattr(Writer, "add", kill_and_add)
+    assert fill(tifs, "cluster.tif", scheduler=cluster.scheduler_address) == expected
+    assert not victims and not list(tifs.scene.parent.glob(".*"))
+
+
+def test_a_lost_scheduler_is_one_line(tifs, monkeypatch):
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, protocol="tcp", **LOOPBACK) as doomed:
+        monkeypatch.setattr(Writer, "add", lambda *_: doomed.close())
+        with pytest.raises(MsiFillError, match="lost the Dask scheduler"):
+            fill(tifs, "out.tif", scheduler=doomed.scheduler_address)
+    assert not list(tifs.scene.parent.glob("*out*"))
+
+
+def test_no_scheduler_is_one_line(tifs, monkeypatch):
+    monkeypatch.setattr(cluster_module, "CONNECT_SECONDS", 0.2)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(MsiFillError, match="no Dask scheduler answers"):
+            fill(tifs, "out.tif", scheduler=f"tcp://127.0.0.1:{closed.getsockname()[1]}")

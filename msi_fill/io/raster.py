@@ -20,17 +20,13 @@ from msi_fill.errors import InputError
 from msi_fill.grid import Grid
 from msi_fill.io.metadata import Metadata
 from msi_fill.io.validity import not_nodata
+from msi_fill.naming import redact
 from msi_fill.scene import Block, Pixels, Scene
 from msi_fill.windows import Window
 
 MOST_OPEN_FILES = 160
 _opened: deque[weakref.ref["RasterPixels"]] = deque()
 _opening = threading.Lock()  # warning filters are global
-
-
-def without_secrets(text: str) -> str:
-    """`text` with no passwords or query strings in its URLs, which often hold tokens."""
-    return re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*", "", text)
 
 
 @contextmanager
@@ -43,7 +39,7 @@ def _reporting(problem: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise InputError(without_secrets(f"{problem} ({' '.join(str(cause).split())})")) from None
+        raise InputError(redact(f"{problem} ({' '.join(str(cause).split())})")) from None
 
 
 def _open(path: str) -> DatasetReader:

@@ -15,11 +15,10 @@ from msi_fill.errors import InputError
 from msi_fill.io import products
 from msi_fill.io.describe import centre_sample, describe, describe_mask
 from msi_fill.io.layers import only
-from msi_fill.io.raster import open_raster, subdatasets, without_secrets
+from msi_fill.io.raster import open_raster, subdatasets
 from msi_fill.io.warp import at_resolution
+from msi_fill.naming import Location, is_remote, redact
 from msi_fill.scene import Scene
-
-Location = str | os.PathLike[str]
 
 
 def open_scene(
@@ -54,7 +53,7 @@ def input_files(scene: Scene) -> list[Path]:
 
 def _open(path: Location, resolution: float | None) -> Scene:
     location = _located(path)
-    name = re.split(r"[/\\]", without_secrets(location).rstrip("/"))[-1]
+    name = re.split(r"[/\\]"(location).rstrip("/"))[-1]
     if product := products.product_at(location):
         scene = products.open_product(product, resolution)
     elif inner := subdatasets(location, name):
@@ -63,7 +62,7 @@ def _open(path: Location, resolution: float | None) -> Scene:
         scene = open_raster(location, name)
         if len(scene.bands) == 1 and not scene.bands[0].name:
             scene = replace(scene, bands=(replace(scene.bands[0], name=naming.name_in(Path(name).stem) or ""),))
-    return replace(scene, location=without_secrets(location))
+    return replace(scene, location=redact(location))
 
 
 def _located(path: Location) -> str:
@@ -74,7 +73,7 @@ def _located(path: Location) -> str:
         if not os.access(local, os.R_OK):
             raise InputError(f"{text} can't be read: permission denied")
         return os.path.abspath(local)
-    if re.match(r"/vsi|[A-Za-z][\w+]+:", text):
+    if is_remote(text):
         return text
     raise InputError(f"{text} doesn't exist")
 

@@ -1,0 +1,1 @@
+"""The Python doors: NumPy, Dask and xarray objects in, and the same kind out."""

@@ -110,7 +110,7 @@ def output_paths(scenes: Sequence[str], output: Location | None) -> list[Path]:
     neighbours = defaultdict(list)
     for scene, folder in zip(scenes, folders, strict=True):
         neighbours[folder.resolve()].append(scene)
-    stems = {}
+    stems: dict[str, str] = {}
     for group in neighbours.values():
         stems |= dict(zip(group, _distinct(group, [_stem(scene) for scene in group], "_"), strict=True))
     return [folder / f"{stems[scene]}_filled.tif" for scene, folder in zip(scenes, folders, strict=True)]

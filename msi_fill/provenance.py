@@ -38,9 +38,10 @@ class Recipe:
 
 
 def option_digests(options: Options, cog: bool) -> dict[str, str]:
-    values = {field.name: getattr(options, field.name) for field in fields(options)} | {"cog": cog}
-    recipe = options.method, values.pop("lift"), values.pop("set")
-    values |= {"method": list(methods.stages(*recipe))} | methods.all_settings(*recipe)
+    stages = options.method, options.lift, options.set
+    values: dict[str, Any] = vars(options) | {"cog": cog, "method": list(methods.stages(*stages))}
+    del values["lift"], values["set"]  # spelled out, so that naming a default changes nothing
+    values |= methods.all_settings(*stages)
     return {name: _digest(_spelling(value)) for name, value in values.items() if name not in IDLE_OPTIONS}
 
 

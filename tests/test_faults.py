@@ -171,9 +171,11 @@ def test_a_read_only_folder_is_refused_but_read_only_inputs_and_home_are_fine(ca
 def test_a_corrupt_block_halfway_through_an_input(case, place, write_tif, role):
     path = getattr(case.tifs, role)
     write_tif(path, np.asarray(getattr(place, role)), compress="deflate", tiled=True, blockxsize=32, blockysize=32)
-    whole = path.read_bytes()
-    middle = len(whole) // 2
-    path.write_bytes(whole[:middle] + bytes(500) + whole[middle + 500 :])
+    with rasterio.open(path) as dataset:
+        middle = int(dataset.get_tag_item("BLOCK_OFFSET_1_1", "TIFF", 1))
+    with path.open("rb+") as file:
+        file.seek(middle)
+        file.write(bytes(500))
     with pytest.raises(InputError, match=f"{role}.tif .* corrupt"):
         case.fill()
     assert os.listdir(case.folder) == []

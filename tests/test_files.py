@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 
 from msi_fill import __version__
 from msi_fill.errors import InputError, OutputError, TooCloudyError, UsageError
@@ -83,10 +84,12 @@ def test_a_cog_has_overviews_and_keeps_its_mask(tmp_path):
         for window in grid.window.tiles(200):
             file.write(window, values[:, *window.within()])
             file.write_mask(window, values[0][window.within()] > 9, always=False)
+        file.dataset.update_tags(1, PLAIN="1")
         file.finish({"A": "b"}, overviews="average")
     assert os.listdir(tmp_path) == ["out.part"]
     with rasterio.open(tmp_path / "out.part") as cog:
-        assert cog.overviews(1) == [2, 4] and "alpha" not in [colour.name for colour in cog.colorinterp]
+        assert cog.tags(1) == {"PLAIN": "1"} and "MSI_FILL" not in str(cog.tag_namespaces(1))
+        assert cog.overviews(1) == [2] and "alpha" not in [colour.name for colour in cog.colorinterp]
         assert np.array_equal(cog.read(), values) and np.array_equal(cog.read_masks(1) > 0, values[0] > 9)
 
 

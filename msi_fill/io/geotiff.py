@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 import rasterio
-import rasterio.shutil
 
 from msi_fill.grid import Grid
+from msi_fill.io.cog import copy_as_cog
 from msi_fill.io.write_errors import checked
 from msi_fill.windows import Window
 
@@ -76,23 +76,10 @@ class GeoTiff:
             if not tags.keys() <= written.tags().keys():  # they are the last bytes written
                 raise OSError("the file was cut short")
         if overviews:
-            self._make_cog(overviews)
-
-    def _make_cog(self, resampling: str) -> None:
-        """The COG driver can only copy a finished file."""
-        cog = self._path.with_suffix(".cog")
-        with checked(cog, self._path.stat().st_size):
-            rasterio.shutil.copy(
-                self._path,
-                cog,
-                driver="COG",
-                level=self._options["zlevel"],
-                predictor="STANDARD" if self._options["predictor"] == 2 else "NO",
-                overview_resampling=resampling,
-                copy_src_mdd="YES",  # tags in other namespaces
-                **{name: self._options[name] for name in ("compress", "bigtiff", "num_threads")},
-            )
-        cog.replace(self._path)
+            cog = self._path.with_suffix(".cog")
+            with checked(cog, self._path.stat().st_size):
+                copy_as_cog(self._path, cog, self._options, overviews)
+            cog.replace(self._path)
 
 
 def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:

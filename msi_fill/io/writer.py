@@ -76,4 +76,4 @@ class Writer:
         if scene.nodata is None or had_mask:
             valid = filled.valid[self._spectral or slice(None)]
             pixels = valid.all(axis=0) if scene.nodata is None else valid.any(axis=0)
-            self._files[self._destination.output].write_mask(filled.window, pixels, always=had_mask)
+            self._files[self._destination.output].write_mask(filled.window, np.asarray(pixels), always=had_mask)

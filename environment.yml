@@ -7,6 +7,7 @@ channels:
   - conda-forge
 dependencies:
   - python=3.12
+  - affine>=3
   - click>=8.2
   - dask-core>=2025.1
   - distributed>=2025.1
@@ -15,6 +16,7 @@ dependencies:
   - libgdal-jp2openjpeg # SAFE products are JPEG 2000, and conda-forge's rasterio comes without it
   - matplotlib-base>=3.9
   - numpy>=2.0
+  - psutil>=5.9
   - pytorch-cpu>=2.6
   - rasterio>=1.4
   - rioxarray>=0.18

@@ -48,9 +48,9 @@ def fill_files(
 
     def fill(location: str, path: Path) -> Outcome:
         scene = opened[location]
-        if not isinstance(scene, Scene):
-            return _failure(location, scene)
         try:
+            if isinstance(scene, Exception):
+                raise scene
             destination = Destination(path, overwrite, cog, report, protected)
             return FileJob(pool.inputs(location, scene), destination, chosen, runner).run()
         except Exception as error:
@@ -88,8 +88,6 @@ def _scene_locations(given: list[str], quiet: bool) -> tuple[list[str], bool]:
 def _try_open(pool: Pool, location: str) -> Scene | Exception:
     try:
         return pool.open(location)
-    except UsageError:
-        raise
     except Exception as error:
         return error
 

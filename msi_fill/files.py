@@ -7,6 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from dask.delayed import delayed
+
 from msi_fill import engine, methods, provenance, rerun
 from msi_fill.io.block_cache import bounded_cache
 from msi_fill.io.destination import Destination
@@ -18,7 +21,7 @@ from msi_fill.outcome import Outcome
 from msi_fill.pool import Inputs, Pool
 from msi_fill.progress import track
 from msi_fill.provenance import Record
-from msi_fill.result import Summary
+from msi_fill.result import Filled, Summary
 from msi_fill.runner import Runner, start_runner
 
 
@@ -106,7 +109,8 @@ class FileJob:
 
             report = Report(plan.grid.window.shape, [scene.bands[index] for index in plan.bands])
         counts: Counter[str] = Counter()
-        windows = self.runner.stream(map(plan.task, plan.windows), serial=plan.serial)
+        tasks = map(plan.task, plan.windows)
+        windows = self.runner.stream(tasks if report else map(delayed(_without_before), tasks), serial=plan.serial)
         with (
             closing(windows),
             Writer(destination, stage, scene, plan.grid, plan.bands, self.runner.writer_threads) as writer,
@@ -123,3 +127,8 @@ class FileJob:
             with writing(destination.output):
                 stage.path(destination.report).write_text(report.html(summary), encoding="utf-8")
         return record, summary
+
+
+def _without_before(filled: Filled) -> Filled:
+    """Only the report needs the scene as it was, which is a third of what a worker would send."""
+    return replace(filled, before=np.empty(0))

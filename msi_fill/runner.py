@@ -9,7 +9,6 @@ from typing import Any, Self
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 
-from msi_fill.errors import UsageError
 from msi_fill.options import Options
 
 DEFAULT_WORKERS = min(CPU_COUNT, 16)  # more would cost memory and wait on the one writer
@@ -20,8 +19,6 @@ class Runner:
     """Threads on this machine. Scenes that run side by side share them."""
 
     def __init__(self, workers: int | None = None) -> None:
-        if workers is not None and workers < 1:
-            raise UsageError(f"--workers must be 1 or more, not {workers}")
         self.workers = workers or DEFAULT_WORKERS
         self.writer_threads = max(1, min(self.workers, CPU_COUNT) // 2)  # compressing is under half the work
         self._threads = ThreadPoolExecutor(self.workers, "msi-fill")

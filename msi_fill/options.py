@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
+
+from msi_fill.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +27,13 @@ class Options:
     workers: int | None = None
     scheduler: str | None = None
     quiet: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in (("seed", 0), ("workers", 1), ("window", 16)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and value >= least):
+                raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        for name in ("max_error", "resolution"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and float(value) > 0):
+                raise UsageError(f"{name.replace('_', '-')} must be a number above 0, not {value!r}")

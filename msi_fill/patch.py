@@ -1,8 +1,12 @@
 """The arrays that the steps work on: reflectance, with no files and no georeference."""
 
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
+from itertools import compress
 
+import cv2
 import numpy as np
 
 from msi_fill.windows import Window
@@ -18,6 +22,7 @@ class Reason(IntEnum):
     MASK = 4
     OUTSIDE = 5  # beyond the scene's footprint
     SUSPECT = 6  # no gap, but too near a cloud to learn from; written as CLEAR
+    FAULTY = 7  # a quality layer calls every band defective; written as NODATA
 
 
 class Source(IntEnum):
@@ -41,7 +46,7 @@ class Image:
     known: np.ndarray
     roles: tuple[str | None, ...]
 
-    @property
+    @cached_property
     def seen(self) -> np.ndarray:
         """(y, x): every band is known."""
         return self.known.all(axis=0)
@@ -50,7 +55,13 @@ class Image:
         return Image(self.values[:, rows, columns], self.known[:, rows, columns], self.roles)
 
     def hiding(self, pixels: np.ndarray) -> "Image":
-        return Image(self.values, self.known & ~pixels, self.roles)
+        return Image(self.values, self.known & ~pixels, self.roles) if pixels.any() else self
+
+    def select(self, bands: np.ndarray) -> "Image":
+        """The bands whose flag is set."""
+        if bands.all():
+            return self
+        return Image(self.values[bands], self.known[bands], tuple(compress(self.roles, bands)))
 
 
 @dataclass(frozen=True)
@@ -60,3 +71,30 @@ class Patch:
     scene: Image
     guides: tuple[Image, ...]
     window: Window
+    rasters: dict[str, Image] = field(default_factory=dict)  # files that the method's settings name, by setting
+
+    @cached_property
+    def guided(self) -> np.ndarray:
+        """(y, x): some guide sees the pixel."""
+        return np.logical_or.reduce([np.zeros_like(self.scene.seen), *(guide.seen for guide in self.guides)])
+
+    def crop(self, window: Window) -> "Patch":
+        part = window.within(self.window)
+        rasters = {name: image.crop(*part) for name, image in self.rasters.items()}
+        return Patch(self.scene.crop(*part), tuple(guide.crop(*part) for guide in self.guides), window, rasters)
+
+    def copy(self) -> "Patch":
+        """A patch that doesn't keep alive the arrays it was cut from."""
+        return deepcopy(self)
+
+    def with_scene(self, scene: Image) -> "Patch":
+        return replace(self, scene=scene)
+
+
+def distance_to(pixels: np.ndarray) -> np.ndarray:
+    """(y, x) float32: how far the nearest of the pixels is; huge if there is none."""
+    return np.minimum(cv2.distanceTransform((~pixels).view(np.uint8), cv2.DIST_L2, 5), np.float32(1e4))
+
+
+def grow(pixels: np.ndarray, radius: int) -> np.ndarray:
+    return cv2.dilate(pixels.astype(np.uint8), np.ones((2 * radius + 1,) * 2, np.uint8)).view(bool)

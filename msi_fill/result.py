@@ -1,13 +1,15 @@
 """What the engine hands back: filled windows, and a summary of the scene."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from msi_fill.windows import Window
 
 QUALITY_LAYERS = ("source", "error90", "reason")
+GAP_REASONS = ("nodata", "cloud", "shadow", "mask")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Filled:
     quality: np.ndarray  # float32 (layer, y, x), as in QUALITY_LAYERS
     counts: Counter[str]  # pixels by outcome; add up the windows' for `Summary.counts`
     before: np.ndarray  # (band, y, x), the scene as it was
+    layers: dict[str, np.ndarray] = field(default_factory=dict)  # the method's by-products, float32 (n, y, x)
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,41 @@ class Summary:
     refusal: str | None = None  # why a date of a cube could not be filled
     # "pixels", "filled", "empty", and the filled ones by reason: "nodata", "cloud", "shadow", "mask"; also "outside"
     counts: Counter[str] = field(default_factory=Counter)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for JSON. Shares are of all the output's pixels."""
+        counts = {name: int(self.counts[name]) for name in ("pixels", "filled", *GAP_REASONS, "empty", "outside")}
+        shares = {name: count / max(counts["pixels"], 1) for name, count in counts.items() if name != "pixels"}
+        return asdict(replace(self, counts=Counter())) | {"counts": counts, "shares": shares}
+
+    def lines(self) -> list[str]:
+        """The summary for people."""
+        lines = [f"{self.scene}: {self.refusal or self._outcome()}"]
+        lines += [f"  values of {name}: {note}" for name, note in self.radiometry.items()]
+        for name in self.histories:
+            rows, columns = self.shifts.get(name, (0, 0))
+            moved = f" (moved {rows} rows, {columns} columns)" if rows or columns else ""
+            lines.append(f"  history used: {name}{moved}")
+        lines += [f"  history not used: {name} ({why})" for name, why in self.dropped.items()]
+        if check := self.self_check:
+            paste = ""
+            if check.paste_rmse is not None:
+                paste = f"; pasting the history gives RMSE {check.paste_rmse:.4g}, SSIM {check.paste_ssim:.3f}"
+            lines.append(f"  self-check on hidden clear pixels: RMSE {check.rmse:.4g}, SSIM {check.ssim:.3f}{paste}")
+        return lines + [f"  warning: {warning}" for warning in self.warnings]
+
+    def _outcome(self) -> str:
+        counts = self.counts
+
+        def share(name: str) -> str:
+            return f"{100 * counts[name] / counts['pixels']:.3g}%"
+
+        if not counts["pixels"]:
+            return f"method {self.method}"
+        why = ", ".join(f"{reason} {share(reason)}" for reason in GAP_REASONS if counts[reason])
+        parts = [f"filled {share('filled')} of the pixels by {self.method} ({why})" if why else "no pixel was filled"]
+        if counts["empty"]:
+            parts.append(f"{counts['empty']} gap pixels ({share('empty')}) left empty")
+        if counts["outside"]:
+            parts.append(f"{share('outside')} lies outside the footprint")
+        return "; ".join(parts)

@@ -29,10 +29,18 @@ class Window(NamedTuple):
         top, left = max(self.top, other.top), max(self.left, other.left)
         return Window(top, left, min(self.bottom, other.bottom), min(self.right, other.right))
 
+    def joined(self, other: "Window") -> "Window":
+        top, left = min(self.top, other.top), min(self.left, other.left)
+        return Window(top, left, max(self.bottom, other.bottom), max(self.right, other.right))
+
     def within(self, outer: "Window | None" = None) -> tuple[slice, slice]:
         """Where this window lies in an array that covers `outer`, or the whole grid."""
         top, left, bottom, right = self.moved(-outer.top, -outer.left) if outer else self
         return slice(top, bottom), slice(left, right)
+
+    def margins(self, outer: "Window") -> tuple[tuple[int, int], tuple[int, int]]:
+        """The padding that makes this window's array cover `outer`."""
+        return (self.top - outer.top, outer.bottom - self.bottom), (self.left - outer.left, outer.right - self.right)
 
     def tiles(self, size: int) -> list["Window"]:
         """Squares that cover this window, row by row."""

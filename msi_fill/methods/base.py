@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from msi_fill.lessons import Cues, Rehearsal, Sample
 from msi_fill.patch import Patch
 
 Roles = tuple[str | None, ...]
@@ -17,6 +18,7 @@ class Context:
     seed: int = 0
     device: str = "auto"
     quiet: bool = True
+    threads: int = 1  # for independent pieces of learning; never changes the result
 
     def rng(self, *labels: object) -> np.random.Generator:
         """A generator that depends on the seed and the labels (stage, window) alone."""
@@ -24,22 +26,10 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """What a method may learn from. A small scene is one patch."""
-
-    patches: Sequence[Patch]
-    overview: Patch  # the whole scene, averaged over squares of `cell` pixels
-    cell: int
-    # Which bands are known (a flag for each) in the commonest pixels that lack only some.
-    patterns: Sequence[tuple[bool, ...]] = ()
-    # Child masks: for each fold and patch, the (y, x) clear pixels to withhold. Empty if the method can't rehearse.
-    folds: Sequence[Sequence[np.ndarray]] = ()
-
-
-@dataclass(frozen=True)
 class Estimate:
     values: np.ndarray  # float32 (band, y, x); only the unknown entries are used
-    cues: np.ndarray | None = None  # (y, x, cue): signs of how wrong each pixel may be
+    cues: Sequence[Cues] = ()
+    layers: dict[str, np.ndarray] = field(default_factory=dict)  # by-products to save, float32 (n, y, x)
 
 
 class Model(ABC):
@@ -48,15 +38,6 @@ class Model(ABC):
     @abstractmethod
     def fill(self, patch: Patch) -> Estimate:
         """Estimate every unknown entry of the patch, which may have no known pixel at all."""
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """A sample patch with a child mask hidden, filled by a model that never saw the hidden pixels."""
-
-    patch: Patch
-    hidden: np.ndarray
-    estimate: Estimate
 
 
 @dataclass(frozen=True)
@@ -69,8 +50,13 @@ class Learned:
 class Method(ABC):
     window = 1024  # side of the squares that are filled at a time
     halo = 64  # context around each
-    quick = True  # quick methods rehearse and fill windows side by side; the others take the machine, one at a time
+    quick = True  # quick methods fill windows side by side; the others take the machine, one at a time
+    folds = 0  # child masks to rehearse under
     reach: int | None = 32  # how far from clear ground it fills pixels that no date sees; None for any distance
+
+    @property
+    def uses_history(self) -> bool:
+        return True
 
     def check(self, roles: Roles, guide_roles: Sequence[Roles]) -> None:  # noqa: B027
         """Refuse, before any pixel is read, what this method can't do."""

@@ -1,0 +1,134 @@
+"""`error90`: a bound on each filled pixel's error, fitted to the errors made under child masks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from msi_fill.lessons import Cues, Rehearsal, Sample
+
+LEVEL = 0.9
+FEWEST, MOST = 30, 24_000  # hidden pixels
+PENALTY = 0.03
+GROWTH = 0.06  # the power of depth by which the bound grows, past the deepest child mask
+FARTHEST = 64  # depth is only seen within a window's halo
+CHANGE, CHANGED_SHARE = 4.0, 0.01  # typical residuals, and the share of the gaps beside such ground
+BATCH = 16_384
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """The hidden pixels of all rehearsals of one kind."""
+
+    table: np.ndarray
+    depth: np.ndarray
+    scale: np.ndarray
+    fold: np.ndarray
+    errors: np.ndarray  # (pixel, band), in the scene's units; NaN in bands that weren't hidden or aren't written
+    weight: np.ndarray
+
+    @staticmethod
+    def of(rehearsals: Sequence[Rehearsal], sample: Sample, units: np.ndarray) -> "Hidden":
+        step = 1 + sum(np.count_nonzero(rehearsal.hidden) for rehearsal in rehearsals) // MOST
+        columns = []
+        for rehearsal in rehearsals:
+            cues = rehearsal.cues
+            rows = np.flatnonzero(rehearsal.hidden[cues.pixels])[::step]
+            errors = rehearsal.errors[::step] * np.where(np.array(cues.given) | (units == 0), np.nan, units)
+            columns.append(
+                (cues.table[rows], cues.depth[rows], cues.scale[rows], np.full(len(rows), rehearsal.fold), errors)
+            )
+        table, depth, scale, fold, errors = map(np.concatenate, zip(*columns, strict=True))
+        return Hidden(table, depth, scale, fold, errors, sample.depth_weights(depth))
+
+    @property
+    def size(self) -> np.ndarray:
+        return np.sqrt(np.nanmean(np.square(self.errors), axis=1))
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Log-linear in the cues, with one slope by the gap's edge and another deep inside."""
+
+    low: np.ndarray
+    high: np.ndarray
+    deepest: float
+    weights: np.ndarray
+    offset: float
+
+    def __call__(self, table: np.ndarray, depth: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        parts = [slice(start, start + BATCH) for start in range(0, len(table), BATCH)]
+        logarithm = np.concatenate([self.design(table[part], depth[part]) @ self.weights for part in parts])
+        beyond = np.maximum(np.minimum(depth, FARTHEST) / np.float32(self.deepest), 1)
+        return np.exp(logarithm + np.float32(self.offset) + np.float32(GROWTH) * np.log(beyond)) * scale
+
+    def design(self, table: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        near = 1 / np.minimum(depth, np.float32(self.deepest))[:, None]
+        cues = np.clip(table, self.low, self.high) - (self.low + self.high) / 2
+        return np.concatenate([cues, cues * np.sqrt(near), near, np.sqrt(near)], axis=1)
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    bounds: dict[tuple[bool, ...], Bound]
+    change_touches_gap: bool
+
+    def bound(self, cues: Sequence[Cues]) -> np.ndarray:
+        """(y, x), in the scene's units."""
+        result = np.full(cues[0].pixels.shape, np.nan, np.float32)
+        for part in cues:
+            if bound := self.bounds.get(part.given):
+                result[part.pixels] = bound(part.table, part.depth, part.scale)
+        return result
+
+
+def by_kind(rehearsals: Sequence[Rehearsal]) -> dict[tuple[bool, ...], list[Rehearsal]]:
+    return {r.cues.given: [other for other in rehearsals if other.cues.given == r.cues.given] for r in rehearsals}
+
+
+def calibrate(rehearsals: Sequence[Rehearsal], sample: Sample, units: np.ndarray) -> ErrorModel | None:
+    """`units` turns each band's reflectance into the scene's numbers; 0 leaves the band out."""
+    bounds = {}
+    for given, some in by_kind(rehearsals).items():
+        hidden = Hidden.of(some, sample, units)
+        if len(hidden.depth) >= FEWEST and units[~np.array(given)].any():
+            bounds[given] = _fit(hidden)
+    return ErrorModel(bounds, _change_touches_gap(rehearsals)) if bounds else None
+
+
+def quantile(values: np.ndarray, weight: np.ndarray) -> float:
+    return float(np.quantile(values, LEVEL, weights=weight, method="inverted_cdf"))
+
+
+def _fit(hidden: Hidden) -> Bound:
+    low, high = hidden.table.min(axis=0), hidden.table.max(axis=0)
+    bound = Bound(
+        low - 0.2 * (high - low),
+        high + 0.2 * (high - low),
+        float(min(np.quantile(hidden.depth, 0.95), FARTHEST)),
+        low,
+        0,
+    )
+    size = hidden.size / hidden.scale
+    target = np.log(size + 0.1 * np.median(size) + 1e-12)
+    design = bound.design(hidden.table, hidden.depth).astype(float)
+    mean, spread = design.mean(axis=0), design.std(axis=0) + 1e-3
+    design, weight = (design - mean) / spread, np.sqrt(hidden.weight) + 0.3
+
+    def solve(rows: np.ndarray) -> np.ndarray:
+        weighted = design[rows].T * weight[rows]
+        moments = weighted @ design[rows] + (PENALTY * weight[rows].sum() + 20) * np.eye(len(mean))
+        return np.linalg.solve(moments, weighted @ (target[rows] - target.mean()))
+
+    # The level is set on each fold by a fit to the others, or it would flatter itself.
+    unseen = np.zeros(len(target))
+    for fold in np.unique(hidden.fold):
+        unseen[hidden.fold == fold] = design[hidden.fold == fold] @ solve(hidden.fold != fold)
+    weights = solve(np.ones(len(target), bool)) / spread
+    offset = quantile(np.log(size + 1e-12) - unseen, hidden.weight) - mean @ weights
+    return Bound(bound.low, bound.high, bound.deepest, weights.astype(np.float32), float(offset))
+
+
+def _change_touches_gap(rehearsals: Sequence[Rehearsal]) -> bool:
+    change = np.concatenate([r.cues.change[~r.hidden[r.cues.pixels] & (r.cues.depth > 2)] for r in rehearsals])
+    return np.count_nonzero(change > CHANGE) > max(CHANGED_SHARE * len(change), 20)

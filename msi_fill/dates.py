@@ -1,0 +1,94 @@
+"""What is worked out for each date alone: how its numbers read, and where it looks cloudy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from msi_fill import screening
+from msi_fill.gaps import masks
+from msi_fill.io.layers import Unread
+from msi_fill.io.radiometry import Radiometry, decide
+from msi_fill.packed import PackedMap
+from msi_fill.patch import Image
+from msi_fill.scene import Block, Scene
+from msi_fill.tasks import Stages, after, staged, task
+from msi_fill.windows import Window
+
+PROBE = 256
+PROBES_A_SIDE = 3
+
+
+@dataclass(frozen=True)
+class Date:
+    name: str
+    radiometry: Radiometry
+    evidence: PackedMap | None  # None when no clouds were looked for
+    shift: tuple[int, int] = (0, 0)  # the scene's pixel (0, 0) shows at this row and column
+
+    def image(self, scene: Scene, window: Window) -> Image:
+        wanted = window.moved(*self.shift)
+        inside = wanted.clipped(scene.grid.window)
+        if inside == wanted or inside.is_empty:
+            return self.radiometry.decode(scene.read(wanted, scene.spectral))
+        # A shift uncovers a few pixels at the scene's edge. The last ones stand in for them.
+        block = scene.read(inside, scene.spectral)
+        padding = [(0, 0), *inside.margins(wanted)]
+        return self.radiometry.decode(
+            Block(np.pad(block.values, padding, "edge"), np.pad(block.valid, padding, "edge"))
+        )
+
+    def cloud_evidence(self, window: Window) -> np.ndarray | None:
+        return self.evidence and self.evidence.read(window.moved(*self.shift))
+
+
+def probe_windows(area: Window) -> list[Window]:
+    """A few windows, spread evenly, that stand for the whole area."""
+
+    def starts(low: int, high: int) -> list[int]:
+        count = int(np.clip((high - low) // PROBE, 1, PROBES_A_SIDE))
+        return [max(low, low + (high - low) * (2 * i + 1) // (2 * count) - PROBE // 2) for i in range(count)]
+
+    corners = [(top, left) for top in starts(area.top, area.bottom) for left in starts(area.left, area.right)]
+    return [Window(top, left, top + PROBE, left + PROBE).clipped(area) for top, left in corners]
+
+
+def study(scene: Scene, area: Window, offset: Any, look_for_clouds: bool, stages: Stages) -> Any:
+    """The scene's Date, or a task that gives it."""
+    probes = stages.each("probing", [task(_read, staged(scene, window), window) for window in probe_windows(area)])
+    radiometry = stages.call(decide, scene.with_pixels(Unread()), probes, offset)
+    if not (look_for_clouds and screening.can_look(scene)):
+        return stages.call(Date, scene.name, radiometry, None)
+    side, halo = screening.look_size(scene.grid)
+    scene = after(scene, radiometry)
+    pairs = [(core, core.grown(halo).clipped(scene.grid.window)) for core in area.tiles(side)]
+    looks = [task(_look, staged(scene, outer), radiometry, core, outer) for core, outer in pairs]
+    evidence = stages.call(PackedMap.join, stages.each("finding clouds", looks))
+    return stages.call(Date, scene.name, radiometry, evidence)
+
+
+def mask_kind(mask: Scene, area: Window, stages: Stages) -> Any:
+    """How the mask's numbers are to be read, or a task that gives it."""
+    windows = area.tiles(2048)
+    found = stages.each("reading the mask", [task(_distinct, staged(mask, window), window) for window in windows])
+    return stages.call(_kind, mask.bands, found)
+
+
+def _read(scene: Scene, window: Window) -> Block:
+    return scene.read(window)
+
+
+def _look(scene: Scene, radiometry: Radiometry, core: Window, outer: Window) -> PackedMap:
+    return PackedMap.of(core, screening.look(scene, radiometry, outer)[core.within(outer)])
+
+
+def _distinct(mask: Scene, window: Window) -> np.ndarray:
+    block = mask.read(window)
+    values = block.values[block.valid]
+    # Masks come in long runs, so dropping repeats first spares most of the sort.
+    return np.unique(np.append(values[:1], values[1:][values[1:] != values[:-1]]))
+
+
+def _kind(bands: Sequence, found: list[np.ndarray]) -> Any:
+    return masks.kind(bands, np.unique(np.concatenate(found)))

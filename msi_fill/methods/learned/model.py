@@ -1,0 +1,116 @@
+"""The model of `linear` and `internal`: a filler for whole pixels, and others for common patterns of known bands."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from msi_fill.lessons import Cues, Rehearsal, Sample
+from msi_fill.methods.base import Context, Estimate, Learned, Model
+from msi_fill.methods.learned import lattice
+from msi_fill.methods.learned.filler import Filler, Guess
+from msi_fill.methods.learned.fitting import Trainer, fit
+from msi_fill.methods.learned.gaussian import Gaussian
+from msi_fill.methods.learned.guides import completed, joint_statistics
+from msi_fill.patch import Image, Patch
+
+FEWEST_COMPLETE = 200
+
+
+@dataclass(frozen=True)
+class Specialist:
+    """Fills the pixels that have the `given` bands, which serve it as the best guide."""
+
+    given: np.ndarray
+    filler: Filler
+    residuals: Gaussian
+    unguided: float  # the scene's variance over the residual's: what a pixel loses when no guide sees it
+
+    def fill(self, view: Patch, guess: Guess, pixels: np.ndarray, values: np.ndarray) -> Cues:
+        """Write its bands of `pixels` into (y, x, band) `values`."""
+        rows = pixels[~view.scene.seen]
+        rows = slice(None) if rows.all() else rows
+        estimates = guess.values[rows]
+        variance = np.ones(len(estimates), np.float32)
+        if not view.guided.all() and view.guides:
+            variance[~view.guided[pixels]] = self.unguided
+        partial = pixels & view.scene.known.any(axis=0)
+        if partial.any():
+            # A pixel's known bands show its residual, and bands' residuals go together.
+            some, known = partial[pixels], view.scene.known[:, partial].T
+            residual = view.scene.values[:, partial].T - estimates[some]
+            estimates[some] += self.residuals.complete(residual, known)
+            variance[some] *= self.residuals.doubt(known).clip(min=1e-4)
+        table, at = values.reshape(-1, values.shape[2]), np.flatnonzero(pixels)
+        table[np.ix_(at, ~self.given) if self.given.any() else at] = estimates
+        kind = tuple(self.given.tolist())
+        return Cues(kind, pixels, guess.cues[rows], guess.depth[rows], guess.change[rows], np.sqrt(variance))
+
+
+@dataclass(frozen=True)
+class LearnedModel(Model):
+    specialists: tuple[Specialist, ...]  # those that are given more come first; the last is given nothing
+    blocky: tuple[int, ...]
+
+    def fill(self, patch: Patch) -> Estimate:
+        scene = patch.scene
+        values, waiting, cues = np.moveaxis(scene.values, 0, 2).copy(), ~scene.seen, []
+        for specialist in self.specialists:
+            pixels = waiting & scene.known[specialist.given].all(axis=0)
+            if pixels.any():
+                view = _as_seen_with(patch, specialist.given)
+                cues.append(specialist.fill(view, specialist.filler.fill(view), pixels, values))
+                waiting &= ~pixels
+        result = np.moveaxis(values, 2, 0)
+        for band in self.blocky:
+            result[band] = lattice.snapped(
+                np.where(scene.known[band], scene.values[band], result[band]), scene.known[band]
+            )
+        return Estimate(result, cues)
+
+
+def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
+    sample = _with_complete_pixels(sample)
+    bands = len(sample.overview.scene.values)
+    specialists, rehearsals = [], []
+    for pattern in [*sorted(filter(any, sample.patterns), key=sum, reverse=True), (False,) * bands]:
+        given = np.array(pattern)
+        needed = given.any() or sample.other_gaps
+        views = [_as_seen_with(patch, given) for patch in sample.patches]
+        overview, folds = _as_seen_with(sample.overview, given), sample.folds if needed else ()
+        found = fit(
+            replace(sample, patches=views, overview=overview, folds=folds), trainer if needed else None, context
+        )
+        specialists.append(specialist := Specialist(given, found.filler, found.residuals, found.unguided))
+        for fold, (masks, guesses) in enumerate(zip(folds, found.guesses, strict=False)):
+            for patch, view, hidden, guess in zip(sample.patches, views, masks, guesses, strict=True):
+                if guess:
+                    values, view = (
+                        np.moveaxis(patch.scene.values, 0, 2).copy(),
+                        view.with_scene(view.scene.hiding(hidden)),
+                    )
+                    cues = specialist.fill(view, guess, ~view.scene.seen, values)
+                    rehearsals.append(Rehearsal(fold, patch, hidden, np.moveaxis(values, 2, 0), cues))
+    best = max(sample.patches, key=lambda patch: np.count_nonzero(patch.scene.known)).scene
+    blocky = tuple(band for band in range(bands) if lattice.is_blocky(best.values[band], best.known[band]))
+    return Learned(LearnedModel(tuple(specialists), blocky), rehearsals)
+
+
+def _as_seen_with(patch: Patch, given: np.ndarray) -> Patch:
+    if not given.any():
+        return patch
+    return Patch(patch.scene.select(~given), (patch.scene.select(given), *patch.guides), patch.window)
+
+
+def _with_complete_pixels(sample: Sample) -> Sample:
+    """Where hardly any pixel has all its bands, complete each from those it has, to have something to learn from."""
+    scenes = [patch.scene for patch in sample.patches]
+    complete = sum(np.count_nonzero(scene.seen) for scene in scenes)
+    if complete >= min(FEWEST_COMPLETE, sum(np.count_nonzero(scene.known.any(axis=0)) for scene in scenes) / 2):
+        return sample
+    joint = joint_statistics([[scene] for scene in scenes])
+
+    def whole(patch: Patch) -> Patch:
+        known = np.repeat([patch.scene.known.any(axis=0)], len(patch.scene.known), axis=0)
+        return patch.with_scene(Image(completed([patch.scene], joint)[0], known, patch.scene.roles))
+
+    return replace(sample, patches=list(map(whole, sample.patches)), folds=())

@@ -1,0 +1,60 @@
+"""The slow drift of the residual across the scene, such as haze. It ties the windows together, and reaches the
+middle of clouds that are wider than a window."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from msi_fill.windows import Window
+
+FINEST = 64  # pixels; spreading deals with anything smaller
+DOUBT = 0.25  # a neighbourhood that is this clear is half believed
+
+
+@dataclass(frozen=True)
+class Regional:
+    field: np.ndarray  # (row, column, band)
+    area: Window
+    cell: int
+
+    @staticmethod
+    def fit(residual: np.ndarray, known: np.ndarray, area: Window, cell: int) -> "Regional":
+        """From the overview's (row, column, band) residual: each scale explains what the wider ones have left."""
+        weight = known.astype(np.float32)
+        left = (residual - residual[known].mean(axis=0) if known.any() else residual) * weight[..., None]
+        while cell < FINEST // 2:
+            left, weight, cell = _halved(left), _halved(weight[..., None])[..., 0], 2 * cell
+        field = np.zeros_like(left)
+        sigmas = [FINEST / cell * 4**power for power in range(4)]
+        for sigma in reversed([sigma for sigma in sigmas if sigma < max(weight.shape) / 2]):
+            inside = _blurred(np.ones_like(weight), sigma)
+            support = _blurred(weight, sigma) + DOUBT * inside
+            for band in range(left.shape[2]):
+                field[..., band] += _blurred(left[..., band] - field[..., band] * weight, sigma) / support
+        return Regional(field, area, cell)
+
+    def at(self, window: Window) -> np.ndarray:
+        """(y, x, band), by bilinear interpolation."""
+        (rows, down), (columns, across) = (
+            _interpolation(part, self.cell, size)
+            for part, size in zip(window.within(self.area), self.field.shape, strict=False)
+        )
+        wide = across @ self.field[rows, columns]
+        return (down @ wide.reshape(len(wide), -1)).reshape(*window.shape, -1)
+
+
+def _interpolation(pixels: slice, cell: int, size: int) -> tuple[slice, np.ndarray]:
+    """The cells that the pixels draw on, and a (pixel, cell) matrix of weights."""
+    position = np.clip((np.arange(pixels.start, pixels.stop) + 0.5) / cell - 0.5, 0, size - 1)
+    cells = np.arange(int(position[0]), min(int(position[-1]) + 2, size))
+    return slice(cells[0], cells[-1] + 1), np.maximum(1 - np.abs(position[:, None] - cells), 0).astype(np.float32)
+
+
+def _halved(layers: np.ndarray) -> np.ndarray:
+    padded = np.pad(layers, ((0, len(layers) % 2), (0, layers.shape[1] % 2), (0, 0)))
+    return (padded[::2, ::2] + padded[1::2, ::2] + padded[::2, 1::2] + padded[1::2, 1::2]) / 4
+
+
+def _blurred(layer: np.ndarray, sigma: float) -> np.ndarray:
+    return cv2.GaussianBlur(np.ascontiguousarray(layer), (0, 0), sigma, borderType=cv2.BORDER_CONSTANT)

@@ -1,0 +1,38 @@
+"""How far to trust each predictor, and the spread residual at each depth. Child masks decide."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+DEPTHS = np.array([1, 3, 8, 24, 64], np.float32)
+CAUTION = 0.6  # a few blobs are few examples, so go only part of the way that they point
+
+
+@dataclass(frozen=True)
+class Trust:
+    typical_residual: float
+    ridge: float = 1.0
+    correction: float = 0.95
+    regional: float = 0.7
+    carried: np.ndarray = field(default_factory=lambda: np.array([1, 1, 1, 0.95, 0.7], np.float32))
+
+    def blend(self, ridge: np.ndarray, correction: np.ndarray, regional: np.ndarray) -> np.ndarray:
+        return self.ridge * ridge + self.correction * correction + self.regional * regional
+
+    def at_depth(self, depth: np.ndarray) -> np.ndarray:
+        return np.interp(depth, DEPTHS, self.carried).astype(np.float32)
+
+    def refined(
+        self, error: np.ndarray, parts: np.ndarray, carried: np.ndarray, depth: np.ndarray, weight: np.ndarray
+    ) -> "Trust":
+        """Least squares on hidden pixels. `error` and `carried` are (pixel, axis); `parts` has three times the axes."""
+        terms = np.split(parts, 3, axis=1)
+        terms += [carried * np.interp(depth, DEPTHS, hat)[:, None] for hat in np.eye(len(DEPTHS))]
+        design = np.stack([(term * np.sqrt(weight)[:, None]).ravel() for term in terms], axis=1).astype(float)
+        target = (error * np.sqrt(weight)[:, None]).ravel().astype(float)
+        moments = design.T @ design
+        damping = np.diag(CAUTION * moments.diagonal() + 0.02 * (target @ target) + 1e-12)
+        change = np.clip(np.linalg.solve(moments + damping, design.T @ target), -0.7, 0.3)
+        ridge, correction, regional = map(float, change[:3] + np.array([self.ridge, self.correction, self.regional]))
+        carried = (self.carried + change[3:]).astype(np.float32)
+        return replace(self, ridge=ridge, correction=correction, regional=regional, carried=carried)

@@ -29,14 +29,16 @@ _WORDS = {role: role for role in NUMBERING["msi"].values()} | {
     **{"scl": "scl", "sceneclassification": "scl", "qa60": "qa60"},
     **{"qapixel": "qa_pixel", "pixelquality": "qa_pixel"},
 }
-_NUMBER = re.compile(r"(?:^|_)(?:(?:sr|st)_)?b0?(\d{1,2}a?)(?:_|$)")
+_NUMBER = re.compile(r"(?:^|_)(?:s[rt]_band|s[rt]_b|b)0?(\d{1,2}a?)(?:_|$)")
 _ANCILLARY = re.compile(
-    r"(?:^|_)(?:scl|b?qa\d*(?:_[a-z]+)?|aot|wvp|tci(?:_[rgb])?|pvi|visual|alpha|msk_\w+|\w*mask|cl[dmp]|snw|quality"
-    r"|clouds?(?:_\w+)?|cs(?:_cdf)?|probability|(?:st_)?(?:[dtu]rad|atran|cdist|emis|emsd)|atmos_opacity|[sv][az]a"
-    r"|\w*(?:angles?|azimuth|zenith)\w*|dem|elevation|slope|aspect|labels?|class(?:es|ification)?|landcover)(?:_|$)"
+    r"(?:^|_)(?:scl|(?:sr_|st_)?b?qa\d*(?:_[a-z]+)?|aot|wvp|tci(?:_[rgb])?|pvi|visual|alpha|msk_\w+|[a-z]*mask"
+    r"|cl[dmp]|snw|snow|quality|clouds?|cs(?:_cdf)?|probability|(?:st_)?(?:[dtu]rad|atran|cdist|emis|emsd)"
+    r"|(?:sr_)?atmos_opacity|[sv][az]a|angles?|(?:sun|view)?(?:azimuth|zenith)[a-z]*|dem|elevation|slope|aspect"
+    r"|labels?|class(?:es|ification)?|landcover)(?:_|$)"
 )
 _RADAR = re.compile(r"(?:^|_)(?:vv|vh|hh|hv)(?:_|$)")
-_THERMAL = re.compile(r"(?:^|_)(?:lwir\d*|thermal|tirs?\d*)(?:_|$)")
+_THERMAL = re.compile(r"(?:^|_)(?:lwir\d*|thermal|tirs?\d*|b6_vcid_\d)(?:_|$)")
+_PATTERNS = (_NUMBER, _ANCILLARY, _RADAR, _THERMAL)
 
 
 @dataclass(frozen=True)
@@ -70,27 +72,24 @@ def _number(name: str) -> str | None:
 
 
 def _word_role(name: str) -> str | None:
-    """The role that the name, or its last words, spell out."""
+    """The role that the name spells out, or its last words (s2_red), or its first (red_median)."""
     words = _words(name).split("_")
-    endings = ["".join(words[start:]) for start in range(len(words))]
-    return next((_WORDS[end] for end in endings if end in _WORDS and (len(end) > 1 or len(words) == 1)), None)
+    parts = [words[start:] for start in range(len(words))] + [words[:-stop] for stop in range(1, len(words))]
+    spellings = ["".join(part) for part in parts]
+    return next((_WORDS[text] for text in spellings if text in _WORDS and (len(text) > 1 or len(words) == 1)), None)
 
 
 def is_known(name: str) -> bool:
     """Whether the name says what the layer holds."""
-    patterns = (_NUMBER, _ANCILLARY, _RADAR, _THERMAL)
-    return bool(_word_role(name)) or any(pattern.search(_words(name)) for pattern in patterns)
+    return bool(_word_role(name)) or any(pattern.search(_words(name)) for pattern in _PATTERNS)
 
 
 def name_in(stem: str) -> str | None:
     """The band name that ends a file name: B04 in T31TCJ_20240120T105341_B04_10m, SR_B4 in LC08_..._T1_SR_B4."""
     stem = re.sub(r"([_. -]\d+m|[_. -]\(raw\))+$", "", stem, flags=re.IGNORECASE)
-    endings = [stem[word.start() :] for word in re.finditer(r"[A-Za-z0-9]+", stem)]
-    patterns = (_NUMBER, _ANCILLARY, _RADAR, _THERMAL)
-    for ending in endings[-3:]:
-        words = _words(ending)
-        spelled = words.replace("_", "") in _WORDS and len(words) > 1
-        if spelled or re.fullmatch(r"sr_qa_aerosol|s[rt]_\w+", words) or any(p.fullmatch(words) for p in patterns):
+    for word in list(re.finditer(r"[A-Za-z0-9]+", stem))[-3:]:
+        words = _words(ending := stem[word.start() :])
+        if (len(words) > 1 and words.replace("_", "") in _WORDS) or any(p.fullmatch(words) for p in _PATTERNS):
             return ending
     return None
 
@@ -98,14 +97,14 @@ def name_in(stem: str) -> str | None:
 def sensor_of(names: Sequence[str], hint: str = "", pixel_size: float = 10) -> str:
     """Whose numbering the names follow: a key of NUMBERING. `hint` is free text, such as the file's name."""
     numbers = {_number(name) for name in names} - {None}
-    text = " ".join([*map(_words, names)])
+    text = " ".join(map(_words, names))
     if numbers & {"8a", "12"}:
         return "msi"
     if re.search(r"l[et]0[457]|landsat[_ -]?[457](?!\d)", f"{hint} {text}".lower()) or re.search("st_b6|vcid", text):
         return "tm"
     if re.search(r"l[co]0[89]|landsat[_ -]?[89](?!\d)|hls.l30", f"{hint} {text}".lower()):
         return "oli"
-    landsat_names = re.search(r"s[rt]_b\d|qa_pixel|bqa|lwir", text)
+    landsat_names = re.search(r"s[rt]_b(and)?\d|qa_pixel|bqa|lwir", text)
     if landsat_names or (round(pixel_size / 10) == 3 and "5" in numbers and ("8" not in numbers or "10" in numbers)):
         return "tm" if numbers == set(NUMBERING["tm"]) else "oli"
     return "msi"
@@ -123,10 +122,8 @@ def identify(names: Sequence[str], sensor: str = "msi") -> tuple[Band, ...]:
 
 
 def _is_ancillary(name: str) -> bool:
-    """In cloud_free_B04 the band's own name comes last, and wins; in SR_QA_AEROSOL it is part of the layer's."""
-    words = _words(name)
-    ending = name_in(name) or name
-    return bool(_ANCILLARY.search(_words(ending))) or bool(re.search(r"(?:^|_)msk_[a-z]+_b\d+a?$", words))
+    """In cloud_free_B04 the band's own name comes last, and wins."""
+    return bool(_ANCILLARY.search(_words(name_in(name) or name)))
 
 
 def _role(name: str, sensor: str) -> str | None:

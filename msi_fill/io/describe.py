@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PurePath
 
 import numpy as np
 
 from msi_fill import bands as naming
-from msi_fill.bands import RGB, Band
+from msi_fill.bands import QUALITY_ROLES, RGB, Band
 from msi_fill.errors import InputError
 from msi_fill.io.layers import UnderAlpha
 from msi_fill.scene import Scene
@@ -40,8 +41,10 @@ def describe(
     sensor = naming.sensor_of(names, hint, scene.grid.pixel_size)
     identified = naming.identify(_distinct(names), sensor)
     if not any(band.spectral for band in identified):
-        identified = _as_picture(scene, identified)
-    bands = tuple(replace(new, scale=old.scale, offset=old.offset) for new, old in zip(identified, scene.bands))  # noqa: B905
+        identified = _as_image(scene, identified)
+    bands = tuple(
+        replace(new, scale=old.scale, offset=old.offset) for new, old in zip(identified, scene.bands, strict=True)
+    )
     alphas = [index for index, band in enumerate(bands) if band.name.lower() == "alpha"]
     pixels = UnderAlpha(scene.pixels, alphas[0]) if alphas else scene.pixels
     level = scene.level or _level(bands, hint)
@@ -50,13 +53,19 @@ def describe(
 
 
 def describe_mask(mask: Scene) -> Scene:
-    names = _distinct([band.name for band in mask.bands])
-    return replace(mask, bands=naming.identify(names))
+    names = [band.name for band in mask.bands]
+    return replace(mask, bands=naming.identify(_distinct([_named_by_file(mask)] if names == [""] else names)))
+
+
+def _named_by_file(scene: Scene) -> str:
+    return naming.name_in(PurePath(scene.name).stem) or "" if scene.metadata else ""
 
 
 def _names(scene: Scene, given: list[str], history: bool, peek: bool) -> list[str]:
     own = [band.name for band in scene.bands]
     layers = [index for index, name in enumerate(own) if name.lower() != "alpha"]
+    if any(re.fullmatch(r"band[ _]?8a", name, re.IGNORECASE) for name in own):  # then Band 4 is no mere position
+        own = [re.sub(r"^band[ _]?", "B", name, flags=re.IGNORECASE) for name in own]
     names = [own[index] for index in layers]
     if any(map(naming.is_known, names)) and not _merely_counts(names):
         return own
@@ -79,6 +88,8 @@ def _merely_counts(names: Sequence[str]) -> bool:
 
 
 def _guess(scene: Scene, layers: list[int], peek: bool) -> Sequence[str] | None:
+    if len(layers) == 1:
+        return [_named_by_file(scene) or scene.bands[layers[0]].name]
     if len(layers) == 3 and scene.dtype == np.uint8:
         return RGB
     if len(layers) in (11, 13, 14) and peek:
@@ -115,12 +126,13 @@ def _distinct(names: Sequence[str]) -> list[str]:
     ]
 
 
-def _as_picture(scene: Scene, bands: Sequence[Band]) -> tuple[Band, ...]:
-    """With nothing else to fill, a true-colour layer is the image."""
+def _as_image(scene: Scene, bands: Sequence[Band]) -> tuple[Band, ...]:
+    """With nothing else to fill, a true-colour layer or an elevation model is the image. Classes never are."""
     names = [band.name for band in bands]
-    if len(bands) == 3 and all(re.search("tci|visual", name, re.IGNORECASE) for name in names):
-        return tuple(map(Band, names, RGB))
-    raise InputError(f"{scene.name} has no spectral band, only {', '.join(names)}; a cloud mask goes after --mask")
+    if any(band.role in QUALITY_ROLES for band in bands):
+        raise InputError(f"{scene.name} has no spectral band, only {', '.join(names)}; a cloud mask goes after --mask")
+    is_picture = len(bands) == 3 and all(re.search("tci|visual", name, re.IGNORECASE) for name in names)
+    return tuple(map(Band, names, RGB) if is_picture else map(Band, names))
 
 
 def _level(bands: Sequence[Band], hint: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Pixels made from other pixels: a choice of bands, or bands under an alpha layer."""
+"""Pixels made from other pixels: a choice of bands, or the same bands with more of them hidden."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -81,6 +81,20 @@ class ZeroIsNodata(Derived):
         block = self.source.read(window, bands)
         nonzero = not_nodata(block.values, [0 if band in self.spectral else None for band in bands])
         return Block(block.values, block.valid & nonzero)
+
+
+@dataclass(frozen=True, eq=False)
+class Painted(Derived):
+    """A mask drawn in a paint program, as one layer of 0 and 1."""
+
+    is_colour: tuple[bool, ...]  # for each band; the other is alpha
+    least: int
+
+    def read(self, window: Window, bands: Sequence[int]) -> Block:
+        values = self.source.read(window, range(len(self.is_colour))).values
+        lit, colours = values >= self.least, np.array(self.is_colour)
+        painted = (lit[colours].any(axis=0) & lit[~colours].all(axis=0))[None]
+        return Block(painted.astype(values.dtype), np.ones_like(painted))
 
 
 def only(scene: Scene, index: int) -> Scene:

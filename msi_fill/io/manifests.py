@@ -51,7 +51,9 @@ def apply(manifest: Manifest | None, scene: Scene) -> Scene:
     tags = scene.metadata.tags | {None: scene.metadata.tags.get(None, {}) | manifest.tags}
     metadata = replace(scene.metadata, bands=scaled(scene.metadata.bands), tags=tags)
     pixels = ZeroIsNodata(scene.pixels, tuple(scene.spectral))
-    return replace(scene, bands=scaled(scene.bands), metadata=metadata, pixels=pixels, nodata=0, nodata_is_outside=True)
+    striped = manifest.tags.get("LANDSAT_PRODUCT_ID", "").startswith("LE07")  # its nodata is mostly gaps to fill
+    scene = replace(scene, bands=scaled(scene.bands), metadata=metadata, pixels=pixels)
+    return replace(scene, nodata=0, nodata_is_outside=not striped)
 
 
 def _safe(root: ElementTree.Element) -> Manifest:

@@ -31,7 +31,7 @@ class Product:
     """A folder or an archive, and the files in it."""
 
     path: Path
-    prefix: str = ""  # of the landsat product that is meant, in a folder that holds several
+    prefix: str = ""  # of the Landsat product that is meant, in a folder that holds several
 
     @property
     def _is_zip(self) -> bool:
@@ -89,9 +89,9 @@ def open_product(product: Product, resolution: float | None) -> Scene:
         raise InputError(f"{name} can't be read: it is truncated or corrupt ({str(error).splitlines()[0]})") from None
     rasters = [member for member in members if member.lower().endswith(_RASTERS)]
     files = _band_files(rasters, name)
-    if not files and len(rasters) == 1:
+    if len(rasters) == 1:
         return open_raster(product.gdal_path(rasters[0]), name)
-    if not files:
+    if not any(band.spectral for band in naming.identify(list(files))):
         raise InputError(
             f"{name} holds no file for each band, with names that end like B04.tif, B8A_20m.jp2 or red.tif"
         )

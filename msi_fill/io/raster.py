@@ -18,13 +18,14 @@ from rasterio.io import DatasetReader
 from msi_fill.bands import Band
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid
-from msi_fill.io.metadata import Metadata
+from msi_fill.io.metadata import BandMetadata, Metadata
 from msi_fill.io.validity import not_nodata
 from msi_fill.naming import redact
 from msi_fill.scene import Block, Pixels, Scene
 from msi_fill.windows import Window
 
 MOST_OPEN_FILES = 160
+_UNOPENED = "is not a raster, or is unreachable, truncated or corrupt"
 _opened: deque[weakref.ref["RasterPixels"]] = deque()
 _opening = threading.Lock()  # warning filters are global
 
@@ -33,7 +34,8 @@ _opening = threading.Lock()  # warning filters are global
 def _reporting(problem: str) -> Iterator[None]:
     """Turn GDAL's failures into one line."""
     try:
-        with rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True):  # or a truncated JPEG reads as grey
+        # Without these, a truncated JPEG or PNG reads as if it were whole.
+        with rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_PNG_WHOLE_IMAGE_OPTIM=False):
             yield
     except (RasterioError, CPLE_BaseError) as error:
         cause: BaseException = error
@@ -91,29 +93,34 @@ class RasterPixels(Pixels):
 
 def subdatasets(path: str, name: str) -> list[str]:
     """The rasters inside a container that has no bands of its own, such as a netCDF file."""
-    with _reporting(f"{name} is not a raster that GDAL can open"), _open(path) as dataset:
+    with _reporting(f"{name} {_UNOPENED}"), _open(path) as dataset:
         return [] if dataset.count else dataset.subdatasets
 
 
 def open_raster(path: str, name: str) -> Scene:
     """The file as it is: its bands have the names it gives them, which may be empty, and no roles yet."""
-    with _reporting(f"{name} is not a raster that GDAL can open"), _open(path) as dataset:
+    with _reporting(f"{name} {_UNOPENED}"), _open(path) as dataset:
         if not dataset.count:
             raise InputError(f"{name} holds no raster bands")
         if any(kind.startswith("complex") for kind in dataset.dtypes):
             raise InputError(f"{name} holds complex numbers; convert it to amplitude or dB first")
         metadata = Metadata.of(dataset)
         dtype = np.result_type(*dataset.dtypes)
-        bands = tuple(
-            Band(band.tags[None].get("BANDNAME") or band.description or "", scale=band.scale, offset=band.offset)
-            for band in metadata.bands
-        )
+        bands = tuple(map(_band, metadata.bands))
         if dataset.transform.is_degenerate:
             raise InputError(f"{name} has a geotransform with pixels of no size")
         grid = Grid(dataset.height, dataset.width, dataset.transform, dataset.crs or None)
         pixels = RasterPixels(path, name, dataset.nodatavals, dtype, metadata.has_stored_mask)
         files = tuple(_local_files(dataset))
         return Scene(name, grid, bands, dtype, dataset.nodata, pixels, metadata=metadata, files=files)
+
+
+def _band(band: BandMetadata) -> Band:
+    """GDAL's SENTINEL2 driver, and files translated from it, keep the name and the offset in tags."""
+    tags = band.tags[None]
+    in_tags = tags.get("BOA_ADD_OFFSET") or tags.get("RADIO_ADD_OFFSET") or ""
+    offset = band.offset or (float(in_tags) * band.scale if re.fullmatch(r"-?\d+(\.\d*)?", in_tags) else 0.0)
+    return Band(tags.get("BANDNAME") or band.description or "", scale=band.scale, offset=offset)
 
 
 def _local_files(dataset: DatasetReader, depth: int = 0) -> Iterator[Path]:

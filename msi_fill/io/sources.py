@@ -10,11 +10,11 @@ import numpy as np
 from rasterio.enums import ColorInterp
 
 from msi_fill import bands as naming
-from msi_fill.bands import QUALITY_ROLES, RGB
+from msi_fill.bands import QUALITY_ROLES, RGB, Band
 from msi_fill.errors import InputError
 from msi_fill.io import products
 from msi_fill.io.describe import centre_sample, describe, describe_mask
-from msi_fill.io.layers import only
+from msi_fill.io.layers import Painted, only
 from msi_fill.io.raster import open_raster, subdatasets
 from msi_fill.io.warp import at_resolution
 from msi_fill.naming import Location, is_remote, redact
@@ -39,8 +39,13 @@ def open_scene(
 
 
 def open_mask(path: Location) -> Scene:
-    """A mask. Of a product or stack that has a quality layer, that layer; of a picture, its colours without alpha."""
+    """A mask. Of a product or stack that has a quality layer, that layer; of a picture, whatever isn't black or transparent."""
     mask = describe_mask(_open(path, None))
+    if suffix := re.search(r"\.(png|jpe?g|webp|bmp)$", mask.name.lower()):
+        colours = [band.colour != ColorInterp.alpha for band in mask.metadata.bands]
+        least = 128 if suffix[1] in ("jpg", "jpeg", "webp") else 1  # lossy formats ring around every stroke
+        if len(colours) > 1 or least > 1:
+            return replace(mask, bands=(Band("mask"),), pixels=Painted(mask.pixels, tuple(colours), least))
     roles = [band.role for band in mask.bands]
     layers = [roles.index(role) for role in QUALITY_ROLES if role in roles]
     return only(mask, layers[0]) if layers and len(roles) > 1 else mask
@@ -53,15 +58,13 @@ def input_files(scene: Scene) -> list[Path]:
 
 def _open(path: Location, resolution: float | None) -> Scene:
     location = _located(path)
-    name = re.split(r"[/\\]"(location).rstrip("/"))[-1]
+    name = re.split(r"[/\\]", redact(location).rstrip("/"))[-1]
     if product := products.product_at(location):
         scene = products.open_product(product, resolution)
     elif inner := subdatasets(location, name):
         scene = products.open_variables(inner, name, resolution)
     else:
         scene = open_raster(location, name)
-        if len(scene.bands) == 1 and not scene.bands[0].name:
-            scene = replace(scene, bands=(replace(scene.bands[0], name=naming.name_in(Path(name).stem) or ""),))
     return replace(scene, location=redact(location))
 
 

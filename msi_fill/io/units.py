@@ -69,6 +69,7 @@ def _optical(
     """The bands' units if they are reflectance or a picture; otherwise none."""
     if not bands:
         return [], ""
+    bands = [band if np.isfinite(band.scale + band.offset) and band.scale > 0 else Band(band.name) for band in bands]
     tagged = any((band.scale, band.offset) != (1, 0) for band in bands)
     if scene.dtype.itemsize == 1 and not tagged:
         return [Unit(WHITE / 255)] * len(bands), "8-bit picture"

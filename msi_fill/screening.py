@@ -1,6 +1,7 @@
 """Finding clouds and shadows: first in each date alone, then with the dates as witnesses to one another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +23,10 @@ SAME_SHOT = 0.0005  # two dates never agree this closely in every band
 
 def can_look(scene: Scene) -> bool:
     """Whether the scene has the detector's bands, or a quality layer of its own."""
-    return bool(detector.usable_bands(band.role for band in scene.bands)) or _quality_layer(scene) is not None
+    return (
+        bool(detector.usable_bands(_roles(scene.bands[index].role for index in scene.spectral)))
+        or _quality_layer(scene) is not None
+    )
 
 
 def look_size(grid: Grid) -> tuple[int, int]:
@@ -36,11 +40,11 @@ def look_size(grid: Grid) -> tuple[int, int]:
 def look(scene: Scene, radiometry: Radiometry, window: Window) -> np.ndarray:
     """One date's packed `Evidence`, uint8 (y, x)."""
     cloud = shadow = layer = np.zeros(window.shape, np.uint8)
-    roles = [scene.bands[index].role for index in scene.spectral]
+    roles = _roles(scene.bands[index].role for index in scene.spectral)
     if wanted := [roles.index(role) for role in detector.usable_bands(roles)]:
         image = radiometry.select(wanted).decode(scene.read(window, [scene.spectral[band] for band in wanted]))
         level = scene.level or ("l1c" if "cirrus" in roles else None)
-        chances = detector.probabilities(image, scene.grid.pixel_size, level)
+        chances = detector.probabilities(replace(image, roles=_roles(image.roles)), scene.grid.pixel_size, level)
         cloud, shadow = (steps(chance, window.shape) for chance in chances)
     if own := _quality_layer(scene):
         index, kind = own
@@ -64,7 +68,7 @@ def screen(
         for date, verdict in _verdicts(images, evidence, pixel_size):
             reasons[date] = verdict
     # Clouds are often cut out beforehand and saved as nodata, which is a mask too.
-    gap = ~images[0].known.any(axis=0) if masked is None else masked
+    gap = ~images[0].known.max(axis=0) if masked is None else masked
     if gap.any() and (suspects := _missed_rim(images, reasons, gap)) is not None:
         reasons[0][suspects & (reasons[0] == Reason.CLEAR)] = Reason.SUSPECT
     return reasons
@@ -93,7 +97,7 @@ def _verdicts(
 
 def _witnesses(date: int, images: Sequence[Image], clear: Sequence[np.ndarray]) -> list[Witness]:
     """The first few other dates that share enough clear ground with this one."""
-    image, witnesses = images[date], []
+    image, witnesses = images[date], list[Witness]()
     for other, trusted in zip(images, clear, strict=True):
         if other is image or len(witnesses) == MOST_WITNESSES:
             continue
@@ -138,10 +142,17 @@ def _missed_rim(images: Sequence[Image], reasons: Sequence[np.ndarray], gap: np.
 
 def _telling(image: Image) -> Image:
     """Six bands at most: those that show clouds best, or any that the date has."""
+    roles = _roles(image.roles)
     present = np.flatnonzero(image.known.any(axis=(1, 2))).tolist() or [0]
-    named = [band for role in detector.BANDS for band in present if image.roles[band] == role]
+    named = [band for role in detector.BANDS for band in present if roles[band] == role]
     bands = named if len(named) >= 3 else present[:: -(-len(present) // len(detector.BANDS))]
-    return Image(image.values[bands], image.known[bands], tuple(image.roles[band] for band in bands))
+    return Image(image.values[bands], image.known[bands], tuple(roles[band] for band in bands))
+
+
+def _roles(roles: Iterable[str | None]) -> tuple[str | None, ...]:
+    """The narrow near infrared stands in for the broad one, which Landsat and Sentinel-2's 20 m grid lack."""
+    roles = tuple(roles)
+    return roles if "nir" in roles else tuple("nir" if role == "nir08" else role for role in roles)
 
 
 def _quality_layer(scene: Scene) -> tuple[int, masks.Kind] | None:

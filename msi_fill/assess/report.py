@@ -11,8 +11,7 @@ from msi_fill.assess.panels import Thumbnails, number
 from msi_fill.bands import Band
 from msi_fill.result import Filled, Summary
 
-# Without full chroma, JPEG smears the colour of single pixels, which are what a reader looks for.
-JPEG = [cv2.IMWRITE_JPEG_QUALITY, 85, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
+JPEG = [cv2.IMWRITE_JPEG_QUALITY, 82]
 LOSSLESS_PIXELS = 512 * 512
 
 

@@ -69,7 +69,7 @@ class Ground:
         ]:
             image += share * (_spectrum(spectrum) * tone - image)
         # The air's own glow doesn't vary with the ground, so it flattens the blue bands.
-        image[:2] += np.float32([0.5, 0.25])[:, None, None] * (_spectrum(CROP)[:2] - image[:2])
+        image[:2] += _spectrum((0.5, 0.25)) * (_spectrum(CROP)[:2] - image[:2])
         image *= rng.normal(1, 0.012, (len(METRES), 1, 1)).astype(np.float32)
         image *= 1 + 0.008 * rng.standard_normal(image.shape, np.float32)
         return np.stack([blur(band, metres / 20) for band, metres in zip(image, METRES, strict=True)])
@@ -92,5 +92,5 @@ def _borders(labels: np.ndarray) -> np.ndarray:
     return (np.diff(labels, axis=0, prepend=labels[:1]) != 0) | (np.diff(labels, axis=1, prepend=labels[:, :1]) != 0)
 
 
-def _spectrum(values: tuple[int, ...]) -> np.ndarray:
+def _spectrum(values: tuple[float, ...]) -> np.ndarray:
     return np.array(values, np.float32)[:, None, None]

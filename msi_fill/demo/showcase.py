@@ -24,7 +24,8 @@ def run(folder: Path = Path("msi-fill-demo"), **options: Any) -> Outcome:
     place = landscape(SIZE)
     scene, history = place.save(folder / "scene.tif"), place.save(folder / "history.tif", date=-2)
     say(f"Made {scene} and {history}. They are synthetic: the place and its clouds are made up.", quiet)
-    outcome = fill_file(scene, history=[history], **options | {"overwrite": True})
+    options["overwrite"] = True
+    outcome = fill_file(scene, history=[history], **options)
     picture = folder / "before-after.png"
     _figure(scene, outcome).savefig(picture)
     say(f"Drew {picture}", quiet)

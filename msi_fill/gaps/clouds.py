@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 
 from msi_fill.gaps import lookalikes, testimony
+from msi_fill.gaps.departure import FAINT, MARKED, STRIKING
 from msi_fill.gaps.evidence import CERTAIN, LIKELY, PLAUSIBLE, POSSIBLE, SURE, Evidence
 from msi_fill.gaps.shapes import Blobs, dilate, distance, joined
 from msi_fill.gaps.testimony import FEWEST, Testimony, Witness
@@ -20,7 +21,6 @@ BUFFER = 2  # for the fringe that is too faint to measure
 FRINGE = 10  # how far haze and penumbra are followed where the detector sees nothing
 WEATHER = 120  # how far from a sure cloud other clouds are expected
 SPECK, PUFF, LARGE = 20, 200, 600  # areas: the least to trust alone; the most the detector misses; more than any roof
-FAINT, MARKED, STRIKING = 2, 3, 4.5  # departures, in standard deviations
 GLARE = 0.3  # blue reflectance
 
 
@@ -47,66 +47,59 @@ def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness]) -> np.
     shadow = (evidence.shadow >= LIKELY) | (evidence.layer == Reason.SHADOW)
     clear = unflagged(image, evidence)
     if np.count_nonzero(clear) < FEWEST:
-        return _reasons(*_believed(cloud, shadow, evidence, image.seen))
+        unvouched = np.zeros_like(clear)
+        weather = _weather(cloud, shadow, evidence, unvouched)
+        cloud, shadow = (_believed(flagged, weather, evidence, unvouched) for flagged in (cloud, shadow))
+        return _reasons(cloud, shadow, evidence)
 
     heard = testimony.hear(image, witnesses, clear)
     changed = lookalikes.flooded_or_burnt(image, heard.departure.expected, heard.vouched)
-    cloud = _upheld(cloud, heard.departure.haze, heard, image, witnesses, clear)
-    shadow = _upheld(shadow & ~changed, heard.departure.shade, heard, image, witnesses, clear)
-    cloud, shadow = _believed(cloud, shadow, evidence, image.seen)
+    cloud = heard.upheld(cloud, heard.departure.haze)
+    shadow = heard.upheld(shadow & ~changed, heard.departure.shade)
+    weather = _weather(cloud, shadow, evidence, heard.vouched)
+    cloud, shadow = (_believed(flagged, weather, evidence, heard.vouched) for flagged in (cloud, shadow))
     if cloud.any() or shadow.any():
-        cloud, shadow = _completed(cloud, shadow, evidence, heard, image.seen & ~snow & ~changed)
-    return _reasons(cloud, shadow)
+        cloud, shadow = _completed(cloud, shadow, weather, evidence, heard, image.seen & ~snow & ~changed)
+    return _reasons(cloud, shadow, evidence)
 
 
-def _upheld(
-    flagged: np.ndarray,
-    score: np.ndarray,
-    heard: Testimony,
-    image: Image,
-    witnesses: Sequence[Witness],
-    clear: np.ndarray,
-) -> np.ndarray:
-    """Drop the false alarms: roofs, sand and lakes that look as another date predicts."""
-    if not flagged.any():
-        return flagged
-    blobs = Blobs(flagged)
-    witnessed = heard.vouched & image.seen
-    unchanged = (blobs.sum(witnessed) >= 0.5 * blobs.area) & (blobs.mean(score > FAINT, witnessed) < 0.15)
-    return blobs.only(~unchanged & ~testimony.familiar(blobs, image, witnesses, clear))
-
-
-def _believed(
-    cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence, seen: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Keep what lies near a cloud that is beyond doubt. One bright speck in a clear sky is a new roof."""
+def _weather(cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence, vouched: np.ndarray) -> np.ndarray:
+    """The cells near a cloud or shadow that is beyond doubt."""
     clouds, shadows = Blobs(cloud), Blobs(shadow)
-    sure = clouds.sum(evidence.cloud >= SURE) > 0
-    beyond_doubt = clouds.only(
-        (clouds.sum((evidence.cloud >= CERTAIN) | (evidence.layer == Reason.CLOUD)) >= SPECK)
-        | (clouds.area >= min(LARGE, np.count_nonzero(seen) / 4))
-        | (sure & clouds.touch(distance(shadow) < WEATHER / 2))
-    ) | shadows.only(shadows.sum((evidence.shadow >= CERTAIN) | (evidence.layer == Reason.SHADOW)) >= SPECK)
-    near = distance(beyond_doubt) < WEATHER
-    return clouds.only(clouds.touch(near)), shadows.only(shadows.touch(near))
+    seconded = (evidence.cloud >= LIKELY) & (evidence.layer == Reason.CLOUD)
+    # A small scene shows too little of a cloud for the detector to be certain.
+    backed = clouds.touch(distance(shadow) < WEATHER / 2) | (clouds.area >= cloud.size / 8)
+    sure_clouds = (
+        (clouds.area >= LARGE)
+        | (clouds.sum((evidence.cloud >= CERTAIN) | seconded) >= SPECK)
+        | (clouds.touch(evidence.cloud >= SURE) & backed)
+    )
+    sure_shadows = shadows.sum(evidence.shadow >= np.where(vouched, SURE, CERTAIN)) >= SPECK
+    return distance(clouds.only(sure_clouds) | shadows.only(sure_shadows)) < WEATHER
+
+
+def _believed(flagged: np.ndarray, weather: np.ndarray, evidence: Evidence, vouched: np.ndarray) -> np.ndarray:
+    """Under a clear sky a bright speck is a new roof, unless the product's own layer calls it a cloud."""
+    blobs = Blobs(flagged)
+    declared = evidence.layer > Reason.NODATA
+    return blobs.only(blobs.touch(weather | (declared & vouched)) | (blobs.sum(declared) >= SPECK))
 
 
 def _completed(
-    cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence, heard: Testimony, ground: np.ndarray
+    cloud: np.ndarray, shadow: np.ndarray, weather: np.ndarray, evidence: Evidence, heard: Testimony, ground: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add the puffs that the detector doubts or misses, and the haze and penumbra around all that is found."""
     found = heard.departure
     haze, shade = (cv2.medianBlur(score * ground, 3) for score in (found.haze, found.shade))
     maybe_cloud, maybe_shadow = evidence.cloud >= POSSIBLE, evidence.shadow >= POSSIBLE
-    nearby = distance(cloud | shadow) < WEATHER
 
     # Departure alone is never enough for anything large: floods, burns and harvests depart too.
-    hazy, shady = Blobs((haze > MARKED) & found.whitened & heard.vouched), Blobs((shade > FAINT) & found.dimmed)
-    puffs = hazy.only((hazy.area <= PUFF) & (hazy.sum(haze > STRIKING) >= 3))
-    shades = shady.only((shady.area <= PUFF) & (shady.sum((shade > STRIKING) & heard.vouched) >= 3))
-    cloud = cloud | (nearby & (puffs | ((haze > MARKED) & maybe_cloud)))
+    hazy, shady = Blobs((haze > FAINT) & found.whitened), Blobs((shade > FAINT) & found.dimmed)
+    puffs = hazy.only((hazy.area <= PUFF) & (hazy.sum((haze > STRIKING) & heard.vouched) >= 2))
+    shades = shady.only((shady.area <= PUFF) & (shady.sum((shade > MARKED) & heard.vouched) >= 2))
+    cloud = cloud | (weather & (puffs | ((haze > MARKED) & maybe_cloud)))
     shades &= distance(cloud) < WEATHER / 4
-    shadow = shadow | (nearby & (shades | ((shade > FAINT) & maybe_shadow & heard.vouched)))
+    shadow = shadow | (weather & (shades | ((shade > FAINT) & maybe_shadow & heard.vouched)))
 
     fringe = distance(cloud | shadow) <= FRINGE
     veiled = (haze > FAINT) & (maybe_cloud | (fringe & (found.whitened | (haze > STRIKING))))
@@ -118,9 +111,12 @@ def _completed(
     return whole & (cloud | ~shadow), shadow
 
 
-def _reasons(cloud: np.ndarray, shadow: np.ndarray) -> np.ndarray:
-    """Add the buffer, and close the holes too small to be clear ground."""
+def _reasons(cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence) -> np.ndarray:
+    """Add the buffer, and close small holes: their light is the clouds', and a fill would spread it."""
+    if not (cloud | shadow).any():
+        return np.zeros(cloud.shape, np.uint8)
     holes = Blobs(~dilate(cloud | shadow, BUFFER))
-    clear = holes.only(holes.area >= min(SPECK, cloud.size))
+    doubted = holes.sum(np.maximum(evidence.cloud, evidence.shadow) >= POSSIBLE) > holes.area / 3
+    clear = holes.only(holes.area >= np.where(doubted, PUFF, 2 * SPECK))
     reasons = np.where(distance(shadow) < distance(cloud), np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
     return reasons * ~clear

@@ -46,7 +46,7 @@ def probabilities(image: Image, pixel_size: float, level: str | None) -> np.ndar
 
     padding = [(max(CHIP - side, 0) // 2, (max(CHIP - side, 0) + 1) // 2) for side in (height, width)]
     values = np.pad((values - mean) / deviation, [(0, 0), *padding], "symmetric")
-    seen = small.known[layers].any(axis=0)
+    seen = small.known[layers].max(axis=0)
     for (top, rows), (left, columns) in product(_chips(height), _chips(width)):
         if seen[rows, columns].any():
             logits = session.run(None, {"input": values[None, :, top : top + CHIP, left : left + CHIP]})[0][0]

@@ -8,7 +8,7 @@ import numpy as np
 from msi_fill.gaps.shapes import dilate, joined
 
 TOLERANCE = 1.3  # how far the data may stay from a straight edge
-SHORTEST_EDGE, LONG_EDGE = 24, 80
+SHORTEST_EDGE, LONG_EDGE = 24, 50
 THINNEST = 2  # a sliver along the border is no swath edge
 
 
@@ -27,7 +27,7 @@ def outside(empty: Sequence[np.ndarray], nodata_is_outside: bool) -> np.ndarray:
 
 def _beyond_straight_edges(empty: np.ndarray) -> np.ndarray:
     """A swath edge is a side of the data's convex hull that the data follows. Across a cloud, a side only bridges."""
-    rows, columns = np.indices(empty.shape, np.float32)
+    rows, columns = np.indices(empty.shape)
     hull = cv2.convexHull(cv2.findNonZero((~empty).view(np.uint8))).reshape(-1, 2).astype(float)
     shore = ~empty & dilate(empty, 1)
     beyond = np.zeros_like(empty)
@@ -39,7 +39,7 @@ def _beyond_straight_edges(empty: np.ndarray) -> np.ndarray:
         crossing = len(np.unique(along[np.abs(out) <= 0.5]))
         followed = len(np.unique(along[shore & (out > -TOLERANCE)]))
         # Clouds may hide much of a long edge; a short one must show whole, or it may be a cloud's own.
-        needed = min(max(SHORTEST_EDGE, 0.9 * crossing), max(LONG_EDGE, 0.35 * crossing))
+        needed = min(max(SHORTEST_EDGE, 0.9 * crossing), max(LONG_EDGE, 0.25 * crossing))
         if out.max() >= THINNEST and followed >= min(needed, min(empty.shape)):
             beyond |= out > -1
     return beyond & empty

@@ -55,7 +55,7 @@ class Blobs:
 
     def only(self, chosen: np.ndarray) -> np.ndarray:
         """The map of the chosen blobs."""
-        return chosen[self.labels] & self.pixels
+        return np.take(chosen, self.labels) & self.pixels
 
 
 def joined(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -72,4 +72,5 @@ def sample(where: np.ndarray, most: int = 4000) -> np.ndarray:
 
 def gather(layers: np.ndarray, picked: np.ndarray) -> np.ndarray:
     """(band, pixel) from (band, y, x), at flat indexes."""
-    return layers[:, *np.unravel_index(picked, layers.shape[1:])]
+    rows, columns = np.divmod(picked, layers.shape[2])
+    return layers[:, rows, columns]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from msi_fill.gaps import departure
-from msi_fill.gaps.departure import Departure
+from msi_fill.gaps.departure import FAINT, STRIKING, Departure
 from msi_fill.gaps.shapes import Blobs, gather, sample
 from msi_fill.patch import Image
 
@@ -24,8 +25,40 @@ class Witness:
 
 @dataclass(frozen=True)
 class Testimony:
+    image: Image
+    witnesses: Sequence[Witness]
+    clear: np.ndarray
     departure: Departure
     vouched: np.ndarray  # (y, x), where the departure is from another date, not just from the usual ground
+
+    def upheld(self, flagged: np.ndarray, score: np.ndarray) -> np.ndarray:
+        """Drop the false alarms: roofs, sand and lakes that look as another date predicts."""
+        if not flagged.any():
+            return flagged
+        blobs = Blobs(flagged)
+        unchanged = (blobs.sum(self.vouched) >= blobs.area / 2) & (blobs.mean(score > FAINT, self.vouched) < 0.15)
+        # A wide false alarm may still hold a real cloud.
+        within = (cv2.medianBlur(score, 5) > STRIKING) & self.vouched
+        return blobs.only(~self._familiar(blobs)) & (blobs.only(~unchanged) | within)
+
+    def _familiar(self, blobs: Blobs) -> np.ndarray:
+        """The blobs that another date has flagged too and shows alike, pixel for pixel: ground, as clouds move."""
+        brightness = self.image.values.mean(axis=0)
+        usual = np.median(brightness[self.clear])
+        alike = np.zeros(blobs.count, bool)
+        for witness in self.witnesses:
+            if not (witness.seen & ~witness.trusted & blobs.pixels).any():
+                continue
+            now, then = brightness - usual, witness.expected.mean(axis=0) - usual
+            moments = (now, then, now * now, then * then, now * then)
+            now_mean, then_mean, now_square, then_square, product = (blobs.mean(m, witness.seen) for m in moments)
+            variances = np.maximum((now_square - now_mean**2) * (then_square - then_mean**2), 1e-20)
+            correlation = (product - now_mean * then_mean) / np.sqrt(variances)
+            unexplained = now_square + then_square - 2 * product
+            seen = blobs.sum(witness.seen)
+            compared = (seen >= np.maximum(12, 0.2 * blobs.area)) & (blobs.sum(witness.trusted) < 0.7 * seen)
+            alike |= compared & (correlation > 0.8) & (unexplained < 0.3 * now_square)
+        return alike
 
 
 def hear(image: Image, witnesses: Sequence[Witness], clear: np.ndarray) -> Testimony:
@@ -39,24 +72,4 @@ def hear(image: Image, witnesses: Sequence[Witness], clear: np.ndarray) -> Testi
     for witness in sorted(witnesses, key=miss, reverse=True):
         measured = departure.measure(image, witness.expected, clear & witness.trusted)
         found, vouched = departure.prefer(measured, witness.trusted, found), vouched | witness.trusted
-    return Testimony(found, vouched)
-
-
-def familiar(blobs: Blobs, image: Image, witnesses: Sequence[Witness], clear: np.ndarray) -> np.ndarray:
-    """The blobs that another date has flagged too and shows alike, pixel for pixel: ground, as clouds move."""
-    brightness = image.values.mean(axis=0)
-    usual = np.median(brightness[clear])
-    alike = np.zeros(blobs.count, bool)
-    for witness in witnesses:
-        if not (witness.seen & ~witness.trusted & blobs.pixels).any():
-            continue
-        now, then = brightness - usual, witness.expected.mean(axis=0) - usual
-        moments = (now, then, now * now, then * then, now * then)
-        now_mean, then_mean, now_square, then_square, product = (blobs.mean(m, witness.seen) for m in moments)
-        variances = np.maximum((now_square - now_mean**2) * (then_square - then_mean**2), 1e-20)
-        correlation = (product - now_mean * then_mean) / np.sqrt(variances)
-        unexplained = now_square + then_square - 2 * product
-        seen = blobs.sum(witness.seen)
-        compared = (seen >= np.maximum(12, 0.2 * blobs.area)) & (blobs.sum(witness.trusted) < 0.7 * seen)
-        alike |= compared & (correlation > 0.8) & (unexplained < 0.3 * now_square)
-    return alike
+    return Testimony(image, witnesses, clear, found, vouched)

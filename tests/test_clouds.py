@@ -1,0 +1,132 @@
+"""Cloud screening from file to file, with the real detector."""
+
+import numpy as np
+import pytest
+import rasterio
+from scipy import ndimage
+
+from msi_fill.demo import BANDS, landscape
+from msi_fill.demo.events import EVENTS, blend, paint
+from msi_fill.errors import TooCloudyError
+from msi_fill.files import fill_file
+from msi_fill.patch import Source
+
+
+def read(path):
+    with rasterio.open(path) as file:
+        return file.read()[:, :256, :256]
+
+
+def rmse(filled, truth, where):
+    return np.sqrt(np.mean((filled[:, where] - truth[:, where].astype(float)) ** 2))
+
+
+@pytest.fixture
+def fill(tmp_path, write_tif):
+    """Fill arrays or files; gives the result and where it is observed."""
+
+    def run(*inputs, names=None, **options):
+        paths = [
+            write_tif(tmp_path / f"{index}.tif", given, names if given.ndim == 3 else None)
+            if isinstance(given, np.ndarray)
+            else given
+            for index, given in enumerate(inputs)
+        ]
+        outcome = fill_file(*paths, output=tmp_path / "out.tif", method="linear", overwrite=True, **options)
+        return read(outcome.output), read(outcome.quality)[0] == Source.OBSERVED
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def made():
+    return landscape(192)
+
+
+@pytest.mark.parametrize("bands", [range(13), (1, 2, 3, 7)])
+def test_clouds_and_shadows_go_and_the_rest_stays(made, fill, bands):
+    bands = list(bands)
+    filled, observed = fill(made.scene[bands], made.history[bands], names=[BANDS[band] for band in bands])
+    visible = np.abs(made.scene.astype(int) - made.truth).max(axis=0) > 400
+    assert observed[visible].mean() < 0.01
+    assert observed[~made.mask].mean() > 0.8
+    assert rmse(filled, made.truth[bands], made.mask) < 0.2 * rmse(made.scene, made.truth, made.mask)
+
+
+def test_a_quality_layer_is_enough_without_the_detectors_bands(made, fill):
+    scene, history = (np.concatenate([made.observed[date, 1:4], made.scl[date][None]]) for date in (1, 0))
+    filled, observed = fill(scene, history, names=[*BANDS[1:4], "SCL"])
+    assert observed[made.mask].mean() < 0.02
+    assert (filled[-1] == scene[-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [
+        ("finland-l2a", 0.7, 0.9),
+        ("forest", 0.45, 0.7),
+        ("landsat8", 0.2, 0.3),
+        ("lazio", 0.4, 0.6),
+        ("savanna", 0.6, 0.85),
+        ("suburb", 0.1, 0.22),
+        ("tropical", 0.55, 0.8),
+    ],
+)
+def test_no_cloud_is_left_in_a_real_scene(shared_data, fill, name, least, most):
+    scene, history = (shared_data / "cloudy" / name / f"{date}.tif" for date in ("scene", "history"))
+    filled, observed = fill(scene, history)
+    assert least < 1 - observed.mean() < most
+
+    def glow(values):
+        blue = 0 if name == "finland-l2a" else 1
+        gain = ndimage.median_filter(values[blue] - read(history)[blue].astype(float), 7)
+        return np.mean(gain > np.median(gain[observed]) + 300)
+
+    assert glow(read(scene)) > 0.005
+    assert glow(filled) < 0.001
+
+
+def test_an_overcast_scene_is_refused(shared_data, fill, tmp_path):
+    with pytest.raises(TooCloudyError, match="too cloudy"):
+        fill(shared_data / "cloudy/overcast/scene.tif", shared_data / "cloudy/overcast/history.tif")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["train/beihai", "train/cupertino", "train/czech-clearcut-b", "bench/dubai"])
+def test_a_clear_scene_is_left_alone(shared_data, fill, name):
+    for history in (shared_data / name / "history-1.tif", None):
+        assert fill(shared_data / name / "truth.tif", history)[1].mean() >= 0.995
+
+
+@pytest.fixture
+def farmland(shared_data):
+    return [read(shared_data / f"train/saclay_e/{name}.tif") for name in ("truth", "history-1", "gap")]
+
+
+@pytest.mark.parametrize("event", EVENTS)
+def test_real_change_in_a_clear_scene_is_left_alone(farmland, fill, event):
+    truth, history, gap = farmland
+    assert fill(paint(truth, BANDS, event, gap[0] > 0), history)[1].mean() >= 0.995
+
+
+def test_a_real_burn_scar_is_left_alone(shared_data, fill):
+    dates = [shared_data / f"wild/gee-float64-pair/{date}_fire/HURST_20250107.tif" for date in ("post", "pre")]
+    assert fill(*dates)[1].mean() >= 0.995
+
+
+def test_a_rim_that_the_mask_misses_is_kept_and_not_learned_from(shared_data, farmland, fill):
+    truth, history, _ = farmland
+    cloudy = read(shared_data / "cloudy/tropical/scene.tif")
+    cloud = ndimage.gaussian_filter(cloudy[1], 1.5) > 1500
+    scene, tight = blend(truth, cloudy, cloud), ndimage.binary_erosion(cloud, iterations=3, border_value=1)
+    best, got = (fill(scene, history, mask, no_clouds=True)[0] for mask in (cloud, tight))
+    assert (got == scene)[:, ~tight].all()
+    assert rmse(got, truth, tight) <= 1.15 * rmse(best, truth, tight)
+
+
+def test_a_cloud_in_the_history_never_shows(shared_data, farmland, fill):
+    truth, history, _ = farmland
+    overcast = read(shared_data / "cloudy/overcast/scene.tif")
+    history[:, 64:192, 64:192] = np.pad(overcast, ((0, 0), (0, 27), (0, 28)), "symmetric")
+    filled, _ = fill(truth, history, np.indices(truth.shape[1:])[0] // 50 == 3)
+    assert (filled[1] > truth[1] + 800).mean() < 0.001

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from msi_fill.demo import BANDS, landscape, showcase
+
+
+@pytest.mark.parametrize("size", [1, (7, 40), 100])
+def test_a_landscape_of_any_size_is_seeded(size):
+    first, again, other = (landscape(size, seed) for seed in (3, 3, 4))
+    assert first.scene.shape == (len(BANDS), *np.broadcast_to(size, 2))
+    assert (first.observed == again.observed).all()
+    assert (first.observed != other.observed).any()
+
+
+def test_each_date_is_the_truth_outside_its_share_of_cloud():
+    covers = [0, 0.2, 0.7]
+    made = landscape(100, dates=3, cover=covers)
+    hidden = np.isin(made.scl, (3, 9))
+    assert hidden.mean(axis=(1, 2)) == pytest.approx(covers, abs=0.01)
+    assert not ((made.observed != made.clear).any(axis=1) & ~hidden).any()
+    assert (np.diff(made.days) > np.timedelta64(0)).all()
+
+
+def test_the_demo_says_it_is_synthetic_and_can_be_rerun(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(showcase, "SIZE", 96)
+    for _ in range(2):
+        outcome = showcase.run(tmp_path / "demo", method="linear")
+        assert outcome.summary.counts["cloud"] > 0
+    assert "synthetic" in capsys.readouterr().err
+    assert imread(tmp_path / "demo/before-after.png").std() > 0.1

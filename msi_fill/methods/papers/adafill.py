@@ -20,7 +20,7 @@ class AdaFill(Method):
         default=None, metadata={"help": "a .safetensors file from pipelines/pretrain_adafill.py", "path": True}
     )
     steps: int = field(default=800, metadata={"help": "gradient steps; 0 uses the checkpoint as it is"})
-    rate: float = field(default=0.001, metadata={"help": "Adam's learning rate"})
+    rate: float = field(default=0.002, metadata={"help": "Adam's learning rate"})
     batch: int = field(default=8, metadata={"help": "crops in a step"})
     crop: int = field(default=64, metadata={"help": "their side in pixels"})
     width: int | None = field(default=None, metadata={"help": "the first layer's channels: the checkpoint's, or 16"})
@@ -41,6 +41,10 @@ class AdaFill(Method):
         checks.at_least("adafill", SMALLEST_CROP, crop=self.crop)
         if self.steps == 0 and not self.checkpoint:
             raise UsageError("adafill.steps=0 would fill with an untrained network; set adafill.checkpoint too")
+
+    @property
+    def uses_history(self) -> bool:
+        return self.history
 
     def check(self, roles: Roles, guide_roles: Sequence[Roles]) -> None:
         if self.checkpoint and not Path(self.checkpoint).expanduser().is_file():

@@ -12,7 +12,7 @@ from msi_fill.errors import TooCloudyError
 from msi_fill.methods.base import Context, Estimate, Model
 from msi_fill.methods.papers import adafill_network, fitting
 from msi_fill.methods.papers.adafill import AdaFill
-from msi_fill.methods.papers.adafill_network import MULTIPLE, AdaFillNetwork
+from msi_fill.methods.papers.adafill_network import HISTORY, HOLES, MULTIPLE, AdaFillNetwork
 from msi_fill.methods.papers.child_masks import child_mask
 from msi_fill.methods.papers.images import padded, rgb_history, white_point
 from msi_fill.patch import Image, Patch
@@ -20,7 +20,6 @@ from msi_fill.progress import track
 
 MASK_SIDE = 256  # the paper's masks are drawn at this size; smaller crops see a part of one
 HISTORY_DROPPED = 0.1  # share of crops that lose the history, so that the network can fill where that is cloudy too
-HOLES, HISTORY = 3, slice(4, None)  # channels of the input
 
 
 def network_input(patch: Patch, white: float, history: bool) -> np.ndarray:
@@ -81,8 +80,10 @@ class AdaFillFit:
     def step(self) -> None:
         examples = zip(*(self.example() for _ in range(self.settings.batch)), strict=True)
         cut, crops = (_tensor(np.stack(batch), self.device) for batch in examples)
-        clear = 1 - crops[:, HOLES, None]
-        loss = ((self.network(cut) - crops[:, :HOLES]).abs() * clear).sum() / (3 * clear.sum())
+        scored = 1 - crops[:, HOLES, None]
+        if self.network.shortcut is not None:
+            scored *= cut[:, HOLES, None]  # outside the child mask, the shortcut is only in the way
+        loss = ((self.network(cut) - crops[:, :HOLES]).abs() * scored).sum() / (3 * scored.sum()).clamp(min=1)
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()
@@ -112,7 +113,7 @@ class AdaFillModel(Model):
 
     def fill(self, patch: Patch) -> Estimate:
         device = fitting.pick_device(self.device)
-        image = network_input(patch, self.white, history=self.network.first.in_channels > HISTORY.start)
+        image = network_input(patch, self.white, history=self.network.shortcut is not None)
         output = copy.deepcopy(self.network).to(device)(_tensor(padded(image, MULTIPLE, mirror=True)[None], device))
         painted = (output[0, :, : image.shape[1], : image.shape[2]].cpu().numpy() + 1) * (self.white / 2)
         values = np.where(patch.scene.known, patch.scene.values, painted)
@@ -121,8 +122,7 @@ class AdaFillModel(Model):
 
 def adapt(settings: AdaFill, patches: Sequence[Patch], context: Context) -> AdaFillModel:
     white = white_point([patch.scene for patch in patches])
-    # A checkpoint that was trained with histories keeps its inputs for one, and sees that there is none.
-    history = settings.history and bool(patches[0].guides or settings.checkpoint)
+    history = settings.history and bool(patches[0].guides)
     network = AdaFillFit(settings, [network_input(patch, white, history) for patch in patches], context).run()
     return AdaFillModel(network, white, context.device, settings.save_stages)
 

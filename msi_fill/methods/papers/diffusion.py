@@ -51,6 +51,10 @@ class SdInpaint(Method):
         checks.at_most(self.stage, 999, steps=self.steps)
         checks.at_least(self.stage, 0, guidance=self.guidance)
 
+    @property
+    def uses_history(self) -> bool:
+        return self.mask_content == "history"
+
     def sources(self) -> dict[str, str]:
         """Where each model is, by the name of its setting."""
         return {"model": self.model}
@@ -94,6 +98,10 @@ class EdgeGuided(SdInpaint):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.at_least(self.stage, 0, edge_scale=self.edge_scale)
+
+    @property
+    def uses_history(self) -> bool:
+        return super().uses_history or not self.edge_source
 
     def sources(self) -> dict[str, str]:
         return super().sources() | {"controlnet": self.controlnet, "hed": self.hed}

@@ -31,6 +31,10 @@ class Dip(Method):
     def __post_init__(self) -> None:
         checks.positive("dip", steps=self.steps, rate=self.rate)
 
+    @property
+    def uses_history(self) -> bool:
+        return self.history is not False
+
     def seconds(self, shape: tuple[int, int], bands: int, context: Context) -> tuple[float, float]:
         from msi_fill.methods.papers.dip_fit import DipFit
         from msi_fill.methods.papers.fitting import seconds_a_step
@@ -47,7 +51,7 @@ class Dip(Method):
 
     def targets(self, patch: Patch) -> Image:
         """The network's outputs: the scene's bands, then the history's."""
-        history = None if self.history is False else mosaic(patch.guides)
+        history = mosaic(patch.guides) if self.uses_history else None
         if history is None:
             return patch.scene
         values = np.concatenate([patch.scene.values, history.values])

@@ -9,7 +9,7 @@ from msi_fill.bands import RGB
 from msi_fill.errors import InputError
 from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Roles, Sample
 from msi_fill.methods.papers.dip import Dip
-from msi_fill.methods.papers.images import has_rgb, rgb, rgb_bands
+from msi_fill.methods.papers.images import rgb, rgb_bands
 from msi_fill.patch import Image, Patch
 
 
@@ -23,13 +23,16 @@ class TwoStage(Method):
     quick = False
     reach = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.lift, Dip) and self.lift.history is None:
+            object.__setattr__(self, "lift", replace(self.lift, history=False))
+
+    @property
+    def uses_history(self) -> bool:
+        return self.first.uses_history or self.lift.uses_history
+
     def check(self, roles: Roles, guide_roles: Sequence[Roles]) -> None:
-        if not has_rgb(roles):
-            missing = ", ".join(role for role in RGB if role not in roles)
-            raise InputError(
-                f"a two-stage method starts from RGB, and the scene has no band known as {missing}; "
-                "name its bands with --bands, or use --method internal"
-            )
+        _require_rgb(roles)
         self.first.check(RGB, guide_roles)
 
     def seconds(self, shape: tuple[int, int], bands: int, context: Context) -> tuple[float, float]:
@@ -40,20 +43,18 @@ class TwoStage(Method):
         return sum(learning), sum(filling)
 
     def learn(self, sample: Sample, context: Context) -> Learned:
+        roles = sample.overview.scene.roles
+        _require_rgb(roles)  # again, as bands with no data have been dropped since
         in_rgb = [_in_rgb(patch) for patch in sample.patches]
         first = self.first.learn(Sample(in_rgb, _in_rgb(sample.overview), sample.cell), context)
-        roles = sample.overview.scene.roles
         if len(roles) == len(RGB):
             return Learned(TwoStageModel(first.model, None), tags=first.tags)
 
-        method = self.lift
-        if isinstance(method, Dip) and method.history is None:
-            method = replace(method, history=False)
         only_rgb = tuple(role in RGB for role in roles)
         # Stage one completes the RGB of every pixel, whichever other bands it has.
         others = (tuple(a or b for a, b in zip(pattern, only_rgb, strict=True)) for pattern in sample.patterns)
         patterns = [pattern for pattern in dict.fromkeys([only_rgb, *others]) if not all(pattern)]
-        lift = method.learn(replace(sample, patterns=patterns, folds=()), context)
+        lift = self.lift.learn(replace(sample, patterns=patterns, folds=()), context)
         return Learned(TwoStageModel(first.model, lift.model), tags=first.tags | lift.tags)
 
 
@@ -72,6 +73,14 @@ class TwoStageModel(Model):
             lifted = self.lift.fill(patch.with_scene(Image(values, known, roles)))
             values = np.where(known, values, lifted.values)
         return Estimate(values, layers=painted.layers)
+
+
+def _require_rgb(roles: Roles) -> None:
+    if missing := [role for role in RGB if role not in roles]:
+        raise InputError(
+            f"a two-stage method starts from RGB, and the scene has no data known as {', '.join(missing)}; "
+            "name its bands with --bands, or use --method internal"
+        )
 
 
 def _in_rgb(patch: Patch) -> Patch:

@@ -1,0 +1,114 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from papers_support import GAP, filled, ground, image, learned, patch_of, rmse
+
+from msi_fill.bands import RGB
+from msi_fill.errors import FitError, UsageError
+from msi_fill.methods.base import Context
+from msi_fill.methods.papers import fitting
+from msi_fill.methods.papers.dip import Dip
+from msi_fill.methods.papers.dip_fast import FastDip, SummedTaps, Winograd, by_tap
+from msi_fill.methods.papers.dip_fit import DipFit
+from msi_fill.methods.papers.dip_network import DipNetwork, coordinates
+
+
+def new_network(bands):
+    return fitting.initialised(lambda: DipNetwork(bands), np.random.default_rng(0))
+
+
+def test_the_network_has_the_authors_parameter_count():
+    assert sum(weight.numel() for weight in new_network(13).parameters()) == 2_442_237
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.float32, 5e-2)])
+def test_the_fast_network_gives_the_same_outputs_and_gradients(dtype, tolerance):
+    shape, generator = (128, 192), torch.Generator().manual_seed(0)
+    plain = new_network(5).to(dtype)
+    for norm in plain.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.weight.data.uniform_(0.5, 1.5, generator=generator)
+            norm.bias.data.uniform_(-0.5, 0.5, generator=generator)
+    twin = copy.deepcopy(plain)
+    fast = FastDip(twin, shape)
+    assert {type(stage.wide) for stage in fast.up} == {SummedTaps, Winograd}
+    target = torch.rand((5, *shape), generator=generator, dtype=dtype)
+
+    expected, table = plain(coordinates(shape).to(dtype))[0], fast()
+    np.testing.assert_allclose(fast.as_image(table.detach().numpy()), expected.detach(), atol=tolerance / 20)
+
+    (expected - target).square().mean().backward()
+    (table - torch.tensor(fast.as_table(target.numpy()))).square().mean().backward()
+    for name, weight in plain.named_parameters():
+        if name.endswith("convolution.bias"):  # left out of the fast network, as BatchNorm removes it
+            assert weight.grad.abs().max() < tolerance / 100
+            continue
+        wanted, found = weight.grad, twin.get_parameter(name).grad
+        if name.endswith("wide.convolution.weight"):
+            wanted, found = by_tap(wanted), fast.up[int(name.split(".")[1])].wide.weight.grad
+        assert (found - wanted).norm() <= tolerance * (wanted.norm() + 1e-6), name
+
+
+def test_a_step_descends_the_mse_of_the_known_entries_alone():
+    scene = image(ground((40, 50)), GAP)
+    fit = DipFit(scene.values, scene.known, 0.02, np.random.default_rng(0), "cpu")
+    plain = new_network(3)
+    errors = plain(coordinates((128, 128)))[0, :, :40, :50] - torch.tensor(scene.values)
+    loss = errors[torch.tensor(scene.known)].square().mean()
+    loss.backward()
+    fit.step()
+    assert fit.losses[0] == pytest.approx(loss.item(), rel=1e-3)
+    np.testing.assert_allclose(fit.network.head.bias.grad, plain.head.bias.grad, atol=1e-4)
+
+
+def test_it_carries_a_pattern_into_a_gap_even_above_white():
+    truth, gap = np.full((3, 128, 120), 0.1, np.float32), np.s_[:, 50:70, 20:100]
+    truth[:, :, 60:] = 0.6
+    found = filled(Dip(steps=50), patch_of(image(truth, gap)))
+    assert rmse(found[gap], truth[gap]) < 0.08
+
+
+def test_the_history_is_used_unless_turned_off():
+    one, other = (patch_of(image(ground(), GAP), image(ground(seed=seed))) for seed in (1, 2))
+    assert not np.array_equal(filled(Dip(steps=3), one), filled(Dip(steps=3), other))
+    assert np.array_equal(filled(Dip(steps=3, history=False), one), filled(Dip(steps=3, history=False), other))
+
+
+def test_the_seed_alone_decides_the_result():
+    patch, state = patch_of(image(ground(), GAP)), torch.get_rng_state()
+    model = pickle.loads(pickle.dumps(learned(Dip(steps=2), patch).model))
+    assert np.array_equal(model.fill(patch).values, filled(Dip(steps=2), patch))
+    assert not np.array_equal(model.fill(patch).values, filled(Dip(steps=2), patch, seed=1))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_band_that_a_window_never_sees_is_learned_from_clear_ground_elsewhere():
+    roles, truth = (*RGB, "nir"), ground((64, 64), 4)
+    truth[3] = 0.7
+    model = learned(Dip(steps=50), patch_of(image(truth, GAP, roles))).model
+    assert abs(model.fill(patch_of(image(truth, np.s_[3], roles))).values[3].mean() - 0.7) < 0.07
+
+
+@pytest.mark.parametrize("rate", [1e3, 1e30])
+def test_a_diverged_fit_is_an_error(rate):
+    with pytest.raises(FitError, match=r"diverged.*dip\.rate"):
+        filled(Dip(steps=40, rate=rate), patch_of(image(ground(), GAP)))
+
+
+@pytest.mark.parametrize("settings", [{"steps": 0}, {"rate": -1.0}, {"rate": float("nan")}])
+def test_senseless_settings_are_refused(settings):
+    with pytest.raises(UsageError, match=f"dip.{next(iter(settings))}"):
+        Dip(**settings)
+
+
+def test_the_estimate_counts_the_steps(monkeypatch):
+    monkeypatch.setattr(fitting, "seconds_a_step", lambda step: step() or 0.5)
+    assert Dip(steps=10).seconds((40, 40), 4, Context()) == (0, 5)
+
+
+def test_an_unknown_device_is_named():
+    with pytest.raises(UsageError, match="abacus"):
+        fitting.pick_device("abacus")

@@ -17,8 +17,23 @@ def identify(names, **hints):
 
 @pytest.mark.parametrize(
     "name",
-    ["B4", "B04", "b04", "red", "Red", "B4, central wavelength 665 nm", "Band 3: B04", "B4_median", "red_mean"]
-    + ["T31TCJ_20240120T105341_B04_10m", "SR_B4", "sr_band4", "cloud_free_B04", "triangle_B04", "red-jp2"],
+    [
+        "B4",
+        "B04",
+        "b04",
+        "red",
+        "Red",
+        "B4, central wavelength 665 nm",
+        "Band 3: B04",
+        "B4_median",
+        "red_mean",
+        "T31TCJ_20240120T105341_B04_10m",
+        "SR_B4",
+        "sr_band4",
+        "cloud_free_B04",
+        "triangle_B04",
+        "red-jp2",
+    ],
 )
 def test_red_in_any_spelling(name):
     [band] = identify([name])
@@ -60,9 +75,13 @@ def names_of(path, **options):
 
 @pytest.mark.parametrize(
     "names",
-    [list(BANDS), sorted(BANDS), sorted(BANDS, key=lambda name: name.replace("B0", "B"))]
-    + [[name for name in BANDS if name not in gone] for gone in (["B10"], ["B01", "B09", "B10"])]
-    + [["B02", "B03", "B04", "B08"]],
+    [
+        list(BANDS),
+        sorted(BANDS),
+        sorted(BANDS, key=lambda name: name.replace("B0", "B")),
+        *([name for name in BANDS if name not in gone] for gone in (["B10"], ["B01", "B09", "B10"])),
+        ["B02", "B03", "B04", "B08"],
+    ],
 )
 def test_unnamed_stacks_are_recognised(tmp_path, place, write_tif, names):
     values = place.truth[[BANDS.index(name) for name in names]]

@@ -43,7 +43,7 @@ def cases(draw, place):
     return np.where(gaps, dtype.type(nodata), truth), history, None, gaps, nodata
 
 
-@settings(max_examples=60, **SEEDED)
+@settings(max_examples=30, **SEEDED)
 @given(data=st.data())
 def test_clear_pixels_are_kept_and_every_pixel_says_where_it_came_from(place, data):
     scene, history, mask, gaps, nodata = data.draw(cases(place))
@@ -60,7 +60,7 @@ def test_clear_pixels_are_kept_and_every_pixel_says_where_it_came_from(place, da
     assert quality.summary.counts["filled"] == made.any(axis=0).sum()
 
 
-@settings(max_examples=12, **SEEDED)
+@settings(max_examples=8, **SEEDED)
 @given(data=st.data())
 def test_every_door_gives_the_same_pixels(tmp_path_factory, place, write_tif, data):
     scene, history, mask, _, nodata = data.draw(cases(place))

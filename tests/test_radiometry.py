@@ -105,8 +105,14 @@ def test_a_pictures_black_is_data_and_its_white_is_bright_ground():
 
 @pytest.mark.parametrize(
     ("name", "make"),
-    [("VV", lambda z: 4 * z - 12), ("VH", lambda z: 10 ** (0.4 * z - 1.2)), ("ST_B10", lambda z: 3 * z + 290)]
-    + [("NDVI", lambda z: z / 4), ("", lambda z: 1e9 * z), ("", lambda z: 1e-9 * z)],
+    [
+        ("VV", lambda z: 4 * z - 12),
+        ("VH", lambda z: 10 ** (0.4 * z - 1.2)),
+        ("ST_B10", lambda z: 3 * z + 290),
+        ("NDVI", lambda z: z / 4),
+        ("", lambda z: 1e9 * z),
+        ("", lambda z: 1e-9 * z),
+    ],
 )
 def test_other_units_are_scaled_to_look_like_reflectance(name, make):
     stored = make(np.random.default_rng(0).normal(size=(1, 50, 50)))

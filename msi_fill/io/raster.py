@@ -2,7 +2,6 @@
 
 import re
 import threading
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,13 +11,14 @@ from pathlib import Path
 import numpy as np
 import rasterio
 from rasterio._err import CPLE_BaseError
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import RasterioError
 from rasterio.io import DatasetReader
 
 from msi_fill.bands import Band
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid
 from msi_fill.io.metadata import BandMetadata, Metadata
+from msi_fill.io.opening import open_dataset
 from msi_fill.io.validity import not_nodata
 from msi_fill.naming import redact
 from msi_fill.scene import Block, Pixels, Scene
@@ -27,7 +27,6 @@ from msi_fill.windows import Window
 MOST_OPEN_FILES = 160
 _UNOPENED = "is not a raster, or is unreachable, truncated or corrupt"
 _opened: deque[weakref.ref["RasterPixels"]] = deque()
-_opening = threading.Lock()  # warning filters are global
 
 
 @contextmanager
@@ -42,11 +41,6 @@ def _reporting(problem: str) -> Iterator[None]:
         while cause.__cause__:
             cause = cause.__cause__
         raise InputError(redact(f"{problem} ({' '.join(str(cause).split())})")) from None
-
-
-def _open(path: str) -> DatasetReader:
-    with _opening, warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
-        return rasterio.open(path)
 
 
 class RasterPixels(Pixels):
@@ -84,7 +78,7 @@ class RasterPixels(Pixels):
     def _handle(self) -> DatasetReader:
         dataset = self._dataset
         if dataset is None:
-            self._dataset = dataset = _open(self.path)
+            self._dataset = dataset = open_dataset(self.path)
             _opened.append(weakref.ref(self))
             if len(_opened) > MOST_OPEN_FILES and (oldest := _opened.popleft()()):
                 oldest._dataset = None  # it closes once its reader, if it has one, is done
@@ -93,13 +87,13 @@ class RasterPixels(Pixels):
 
 def subdatasets(path: str, name: str) -> list[str]:
     """The rasters inside a container that has no bands of its own, such as a netCDF file."""
-    with _reporting(f"{name} {_UNOPENED}"), _open(path) as dataset:
+    with _reporting(f"{name} {_UNOPENED}"), open_dataset(path) as dataset:
         return [] if dataset.count else dataset.subdatasets
 
 
 def open_raster(path: str, name: str) -> Scene:
     """The file as it is: its bands have the names it gives them, which may be empty, and no roles yet."""
-    with _reporting(f"{name} {_UNOPENED}"), _open(path) as dataset:
+    with _reporting(f"{name} {_UNOPENED}"), open_dataset(path) as dataset:
         if not dataset.count:
             raise InputError(f"{name} holds no raster bands")
         if any(kind.startswith("complex") for kind in dataset.dtypes):
@@ -129,5 +123,5 @@ def _local_files(dataset: DatasetReader, depth: int = 0) -> Iterator[Path]:
         path = Path(re.sub(r"^(/vsi(zip|tar|gzip)/)+|[{}]", "", file) if file.startswith("/vsi") else file)
         yield from [candidate for candidate in (path, *path.parents) if candidate.is_file()][:1]
         if position and depth < 8 and path.suffix.lower() == ".vrt":
-            with _open(file) as inner:
+            with open_dataset(file) as inner:
                 yield from _local_files(inner, depth + 1)

@@ -39,7 +39,7 @@ def open_scene(
 
 
 def open_mask(path: Location) -> Scene:
-    """A mask. Of a product or stack that has a quality layer, that layer; of a picture, whatever isn't black or transparent."""
+    """Of a product or stack with a quality layer, that layer; of a picture, what isn't black or transparent."""
     mask = describe_mask(_open(path, None))
     if suffix := re.search(r"\.(png|jpe?g|webp|bmp)$", mask.name.lower()):
         colours = [band.colour != ColorInterp.alpha for band in mask.metadata.bands]

@@ -11,7 +11,7 @@ from msi_fill.gaps.testimony import FEWEST, Witness
 from msi_fill.grid import Grid
 from msi_fill.io.radiometry import Radiometry
 from msi_fill.methods import witness
-from msi_fill.patch import Image, Reason
+from msi_fill.patch import Image, Reason, distance_to
 from msi_fill.scene import Scene
 from msi_fill.windows import Window
 
@@ -88,7 +88,7 @@ def _verdicts(
     own |= {date: clouds.with_glare(small[date], own[date]) for date in own if date > 0}
     clear = [clouds.unflagged(image, own.get(date)) for date, image in enumerate(small)]
     for date in (date for date in own if own[date].flagged.any()):
-        verdict = clouds.judge(small[date], own[date], _witnesses(date, small, clear))
+        verdict = clouds.judge(small[date], own[date], _witnesses(date, small, clear), scale * pixel_size)
         clear[date] = small[date].seen & (verdict == Reason.CLEAR)
         verdict = shapes.resize_codes(verdict, (height, width))
         verdict[Evidence.unpack(packed[date]).layer == Reason.NODATA] = Reason.NODATA
@@ -115,7 +115,7 @@ def _witnesses(date: int, images: Sequence[Image], clear: Sequence[np.ndarray]) 
 
 def _missed_rim(images: Sequence[Image], reasons: Sequence[np.ndarray], gap: np.ndarray) -> np.ndarray | None:
     """The pixels beside the scene's gaps that still look cloudy. Only a sample is looked at unless some do."""
-    distance = shapes.distance(gap)
+    distance = distance_to(gap)
     picked = rim.sample(distance, ~gap & (reasons[0] == Reason.CLEAR))
     scene = images[0]
     known = shapes.gather(scene.known, picked)

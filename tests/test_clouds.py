@@ -109,6 +109,11 @@ def test_real_change_in_a_clear_scene_is_left_alone(farmland, fill, event):
     assert fill(paint(truth, BANDS, event, gap[0] > 0), history)[1].mean() >= 0.995
 
 
+def test_a_hillside_in_autumn_shade_is_no_cloud_shadow(shared_data, fill):
+    summer, autumn = (shared_data / f"wild/perband-tif-pair-l1c/imgs_{date}" for date in (1, 2))
+    assert fill(autumn, summer)[1].mean() >= 0.995
+
+
 def test_a_real_burn_scar_is_left_alone(shared_data, fill):
     dates = [shared_data / f"wild/gee-float64-pair/{date}_fire/HURST_20250107.tif" for date in ("post", "pre")]
     assert fill(*dates)[1].mean() >= 0.995

@@ -10,16 +10,17 @@ import cv2
 import numpy as np
 
 from msi_fill.gaps import lookalikes, testimony
-from msi_fill.gaps.departure import FAINT, MARKED, STRIKING
+from msi_fill.gaps.departure import FAINT, MARKED, SLIGHT, STRIKING
 from msi_fill.gaps.evidence import CERTAIN, LIKELY, PLAUSIBLE, POSSIBLE, SURE, Evidence
-from msi_fill.gaps.shapes import Blobs, dilate, distance, joined
+from msi_fill.gaps.shapes import Blobs, dilate, joined
 from msi_fill.gaps.testimony import FEWEST, Testimony, Witness
-from msi_fill.patch import Image, Reason
+from msi_fill.patch import Image, Reason, distance_to
 
 CELL_METRES = 20
 BUFFER = 2  # for the fringe that is too faint to measure
 FRINGE = 10  # how far haze and penumbra are followed where the detector sees nothing
 WEATHER = 120  # how far from a sure cloud other clouds are expected
+LONGEST_SHADOW = 400  # from its cloud
 SPECK, PUFF, LARGE = 20, 200, 600  # areas: the least to trust alone; the most the detector misses; more than any roof
 GLARE = 0.3  # blue reflectance
 
@@ -39,7 +40,7 @@ def with_glare(image: Image, evidence: Evidence) -> Evidence:
     return replace(evidence, cloud=np.maximum(evidence.cloud, blobs.only(blobs.area >= LARGE) * np.uint8(LIKELY)))
 
 
-def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness]) -> np.ndarray:
+def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness], cell_metres: float) -> np.ndarray:
     """Each cell's `Reason`."""
     snow = lookalikes.snow(image)
     cloud = (evidence.cloud >= LIKELY) | (evidence.layer == Reason.CLOUD)
@@ -47,42 +48,49 @@ def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness]) -> np.
     shadow = (evidence.shadow >= LIKELY) | (evidence.layer == Reason.SHADOW)
     clear = unflagged(image, evidence)
     if np.count_nonzero(clear) < FEWEST:
-        unvouched = np.zeros_like(clear)
-        weather = _weather(cloud, shadow, evidence, unvouched)
-        cloud, shadow = (_believed(flagged, weather, evidence, unvouched) for flagged in (cloud, shadow))
+        cloud, shadow, _ = _believed(cloud, shadow, evidence, np.zeros_like(clear), cell_metres)
         return _reasons(cloud, shadow, evidence)
 
     heard = testimony.hear(image, witnesses, clear)
     changed = lookalikes.flooded_or_burnt(image, heard.departure.expected, heard.vouched)
     cloud = heard.upheld(cloud, heard.departure.haze)
     shadow = heard.upheld(shadow & ~changed, heard.departure.shade)
-    weather = _weather(cloud, shadow, evidence, heard.vouched)
-    cloud, shadow = (_believed(flagged, weather, evidence, heard.vouched) for flagged in (cloud, shadow))
+    cloud, shadow, weather = _believed(cloud, shadow, evidence, heard.vouched, cell_metres)
     if cloud.any() or shadow.any():
         cloud, shadow = _completed(cloud, shadow, weather, evidence, heard, image.seen & ~snow & ~changed)
     return _reasons(cloud, shadow, evidence)
 
 
-def _weather(cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence, vouched: np.ndarray) -> np.ndarray:
-    """The cells near a cloud or shadow that is beyond doubt."""
+def _believed(
+    cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence, vouched: np.ndarray, cell_metres: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The clouds and shadows to keep, and where the weather is cloudy.
+
+    Under a clear sky a bright speck is a new roof and a dark patch a hillside, unless the product's layer flags it.
+    """
     clouds, shadows = Blobs(cloud), Blobs(shadow)
+    away = distance_to(_beyond_doubt(clouds, shadows, evidence))
+    declared = (evidence.layer == Reason.CLOUD) | (evidence.layer == Reason.SHADOW)
+
+    def kept(blobs: Blobs, reach: int) -> np.ndarray:
+        wide = blobs.sum(declared) * cell_metres**2 >= SPECK * CELL_METRES**2
+        return blobs.only(wide | blobs.touch((away < reach) | (declared & vouched)))
+
+    return kept(clouds, WEATHER), kept(shadows, LONGEST_SHADOW), away < WEATHER
+
+
+def _beyond_doubt(clouds: Blobs, shadows: Blobs, evidence: Evidence) -> np.ndarray:
     seconded = (evidence.cloud >= LIKELY) & (evidence.layer == Reason.CLOUD)
+    cast = shadows.only(shadows.touch(evidence.shadow >= SURE) & (shadows.area <= 4 * clouds.area.max()))
     # A small scene shows too little of a cloud for the detector to be certain.
-    backed = clouds.touch(distance(shadow) < WEATHER / 2) | (clouds.area >= cloud.size / 8)
+    backed = clouds.touch(distance_to(cast) < WEATHER / 2) | (clouds.area >= cast.size / 8)
     sure_clouds = (
         (clouds.area >= LARGE)
         | (clouds.sum((evidence.cloud >= CERTAIN) | seconded) >= SPECK)
         | (clouds.touch(evidence.cloud >= SURE) & backed)
     )
-    sure_shadows = shadows.sum(evidence.shadow >= np.where(vouched, SURE, CERTAIN)) >= SPECK
-    return distance(clouds.only(sure_clouds) | shadows.only(sure_shadows)) < WEATHER
-
-
-def _believed(flagged: np.ndarray, weather: np.ndarray, evidence: Evidence, vouched: np.ndarray) -> np.ndarray:
-    """Under a clear sky a bright speck is a new roof, unless the product's own layer calls it a cloud."""
-    blobs = Blobs(flagged)
-    declared = evidence.layer > Reason.NODATA
-    return blobs.only(blobs.touch(weather | (declared & vouched)) | (blobs.sum(declared) >= SPECK))
+    sure_shadows = shadows.sum(evidence.shadow >= CERTAIN) >= np.maximum(SPECK, shadows.area / 4)
+    return clouds.only(sure_clouds) | shadows.only(sure_shadows)
 
 
 def _completed(
@@ -93,19 +101,22 @@ def _completed(
     haze, shade = (cv2.medianBlur(score * ground, 3) for score in (found.haze, found.shade))
     maybe_cloud, maybe_shadow = evidence.cloud >= POSSIBLE, evidence.shadow >= POSSIBLE
 
-    # Departure alone is never enough for anything large: floods, burns and harvests depart too.
-    hazy, shady = Blobs((haze > FAINT) & found.whitened), Blobs((shade > FAINT) & found.dimmed)
-    puffs = hazy.only((hazy.area <= PUFF) & (hazy.sum((haze > STRIKING) & heard.vouched) >= 2))
-    shades = shady.only((shady.area <= PUFF) & (shady.sum((shade > MARKED) & heard.vouched) >= 2))
-    cloud = cloud | (weather & (puffs | ((haze > MARKED) & maybe_cloud)))
-    shades &= distance(cloud) < WEATHER / 4
-    shadow = shadow | (weather & (shades | ((shade > FAINT) & maybe_shadow & heard.vouched)))
+    def small(faint: np.ndarray, strong: np.ndarray) -> np.ndarray:
+        # Departure alone is never enough for anything large: floods, burns and harvests depart too.
+        blobs = Blobs(faint)
+        witnessed = blobs.sum(heard.vouched) > 0.8 * blobs.area
+        return blobs.only((blobs.area <= PUFF) & witnessed & (blobs.sum(strong) >= 2))
 
-    fringe = distance(cloud | shadow) <= FRINGE
+    puffs = small((haze > FAINT) & found.whitened, haze > STRIKING)
+    cloud = cloud | (weather & (puffs | ((haze > MARKED) & maybe_cloud)))
+    shades = small((shade > FAINT) & found.dimmed, shade > MARKED) & (distance_to(cloud) < WEATHER / 4)
+    shadow = shadow | (weather & (shades | ((shade > SLIGHT) & maybe_shadow & heard.vouched)))
+
+    fringe = distance_to(cloud | shadow) <= np.where(heard.vouched, FRINGE, FRINGE / 2)
     veiled = (haze > FAINT) & (maybe_cloud | (fringe & (found.whitened | (haze > STRIKING))))
-    veiled |= (evidence.cloud >= PLAUSIBLE) & ((haze > FAINT / 2) | ~heard.vouched)
+    veiled |= (evidence.cloud >= PLAUSIBLE) & ((haze > SLIGHT) | ~heard.vouched)
     darkened = (shade > FAINT) & (maybe_shadow | (fringe & found.dimmed))
-    darkened |= (evidence.shadow >= PLAUSIBLE) & ((shade > FAINT / 2) | ~heard.vouched)
+    darkened |= (evidence.shadow >= PLAUSIBLE) & ((shade > SLIGHT) | ~heard.vouched)
     whole = joined(veiled | darkened, cloud | shadow)
     shadow = shadow | (whole & darkened & ~veiled)
     return whole & (cloud | ~shadow), shadow
@@ -118,5 +129,5 @@ def _reasons(cloud: np.ndarray, shadow: np.ndarray, evidence: Evidence) -> np.nd
     holes = Blobs(~dilate(cloud | shadow, BUFFER))
     doubted = holes.sum(np.maximum(evidence.cloud, evidence.shadow) >= POSSIBLE) > holes.area / 3
     clear = holes.only(holes.area >= np.where(doubted, PUFF, 2 * SPECK))
-    reasons = np.where(distance(shadow) < distance(cloud), np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
+    reasons = np.where(distance_to(shadow) < distance_to(cloud), np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
     return reasons * ~clear

@@ -8,7 +8,7 @@ import numpy as np
 from msi_fill.gaps import shapes
 from msi_fill.patch import Image
 
-FAINT, MARKED, STRIKING = 2, 3, 4.5  # departures, in standard deviations
+SLIGHT, FAINT, MARKED, STRIKING = 1.3, 2, 3, 4.5  # departures, in standard deviations
 # What haze adds to each band, against the blue.
 HAZE = {"green": 0.9, "red": 0.9, "nir": 0.7, "swir16": 0.55, "swir22": 0.55}
 # The share of each band's light that comes straight from the sun, and that a shadow takes away.

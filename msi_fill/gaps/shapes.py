@@ -6,11 +6,6 @@ import numpy as np
 from msi_fill.patch import Image
 
 
-def distance(pixels: np.ndarray) -> np.ndarray:
-    """How far each pixel is from the nearest true one; huge when there is none."""
-    return cv2.distanceTransform((~pixels).view(np.uint8), cv2.DIST_L2, 3)
-
-
 def dilate(pixels: np.ndarray, radius: int) -> np.ndarray:
     offsets = np.arange(-radius, radius + 1)
     disc = np.hypot(offsets, offsets[:, None]) <= radius + 0.5

@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from msi_fill import methods
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError, UsageError
 from msi_fill.files import FileJob
 from msi_fill.io.destination import Destination, file_ids
-from msi_fill.naming import Location, as_list, expand, is_pattern, output_paths
+from msi_fill.naming import Location, as_list, expand, input_names, is_pattern, output_paths, redact
 from msi_fill.options import Options
 from msi_fill.outcome import Outcome
 from msi_fill.pool import Pool, is_by_product
@@ -41,7 +42,8 @@ def fill_files(
     outputs = output_paths(locations, output)
     pool = Pool(history, mask, chosen, is_batch)
     # All are opened first, so that no output replaces a file that a later scene reads.
-    opened = {location: _try_open(pool, location) for location in track(locations, "opening", chosen.quiet)}
+    names = track(dict(zip(locations, input_names(locations), strict=True)).items(), "opening", chosen.quiet)
+    opened = {location: _try_open(pool, location, name) for location, name in names}
     readable = [scene for scene in opened.values() if isinstance(scene, Scene)]
     protected = pool.protect(readable) | file_ids(map(Path, locations))
     pool.check_offsets(readable)
@@ -66,6 +68,7 @@ def fill_files(
         if at_once == 1:
             yield from map(fill, locations, outputs)
         else:
+            chosen = replace(chosen, quiet=chosen.quiet or method.quick)  # their bars would garble each other
             threads = ThreadPoolExecutor(at_once)
             stack.callback(threads.shutdown, cancel_futures=True)
             stack.callback(runner.close)  # first, so that on Ctrl-C each scene stops and tidies up
@@ -85,9 +88,9 @@ def _scene_locations(given: list[str], quiet: bool) -> tuple[list[str], bool]:
     return scenes, True
 
 
-def _try_open(pool: Pool, location: str) -> Scene | Exception:
+def _try_open(pool: Pool, location: str, name: str) -> Scene | Exception:
     try:
-        return pool.open(location)
+        return replace(pool.open(location), name=name)
     except Exception as error:
         return error
 
@@ -95,6 +98,6 @@ def _try_open(pool: Pool, location: str) -> Scene | Exception:
 def _failure(location: str, error: Exception) -> Outcome:
     message = str(error) if isinstance(error, MsiFillError) else f"unexpected {type(error).__name__}: {error}"
     message = " ".join(message.split())
-    if Path(location).name not in message:
+    if Path(redact(location)).name not in message:
         message = f"{location}: {message}"
-    return Outcome(location, "too_cloudy" if isinstance(error, TooCloudyError) else "failed", error=message)
+    return Outcome(location, "too_cloudy" if isinstance(error, TooCloudyError) else "failed", error=redact(message))

@@ -115,7 +115,8 @@ class FileJob:
             closing(windows),
             Writer(destination, stage, scene, plan.grid, plan.bands, self.runner.writer_threads) as writer,
         ):
-            for filled in track(windows, f"filling {scene.name}", self.options.quiet, total=len(plan.windows)):
+            quiet = self.options.quiet or len(plan.windows) == 1
+            for filled in track(windows, f"filling {scene.name}", quiet, total=len(plan.windows)):
                 writer.add(filled)
                 counts.update(filled.counts)
                 if report:

@@ -39,7 +39,10 @@ class Inputs:
 
 
 def is_by_product(location: str) -> bool:
-    """What a pattern must pass over: our own outputs, and the files that GIS software leaves beside a raster."""
+    """What a pattern must pass over: our outputs, a folder of them, and what a GIS leaves beside a raster."""
+    if os.path.isdir(location):
+        inside = [str(path) for path in Path(location).glob("[!.]*")]
+        return bool(inside) and all(os.path.isfile(path) and is_by_product(path) for path in inside)
     return location.endswith((REPORT_SUFFIX, *SIDECARS)) or is_ours(location)
 
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import rasterio
 
 from msi_fill import __version__, methods
+from msi_fill.io.opening import open_dataset
 from msi_fill.io.sources import input_files
 from msi_fill.naming import is_local_path, redact
 from msi_fill.options import Options
@@ -120,7 +120,7 @@ def _plain(value: Any) -> Any:
 
 def _read_tags(path: str | Path) -> dict[str, str]:
     try:
-        with warnings.catch_warnings(action="ignore"), rasterio.open(path, driver="GTiff") as dataset:
+        with open_dataset(path, driver="GTiff") as dataset:
             return dataset.tags()
     except rasterio.RasterioIOError:
         return {}

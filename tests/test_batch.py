@@ -58,6 +58,11 @@ def test_a_rerun_passes_over_outputs_and_redoes_nothing(places, place, write_tif
     assert statuses(run()) == ["skipped", "failed"]
 
 
+def test_the_output_folder_is_no_scene(places):
+    for status in ("filled", "skipped"):
+        assert statuses(run("west/*", output="west/filled")) == [status]
+
+
 def test_scenes_may_be_their_own_pool(places):
     shutil.copy("pool/west.tif", "west/past.tif")
     for _ in range(2):  # the second time, outputs lie among them

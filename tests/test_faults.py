@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -43,7 +44,7 @@ class Case:
         found = {}
         for path in self.folder.rglob("*.tif"):
             with rasterio.open(path) as dataset:
-                found[path.name] = dataset.read().tobytes()
+                found[path.name] = zlib.crc32(dataset.read())
         return found
 
     def check_recovery(self):

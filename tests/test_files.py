@@ -14,6 +14,7 @@ from msi_fill import __version__
 from msi_fill.errors import InputError, OutputError, TooCloudyError, UsageError
 from msi_fill.files import fill_file
 from msi_fill.grid import Grid
+from msi_fill.io.blocks import WholeBlocks
 from msi_fill.io.geotiff import GeoTiff
 from msi_fill.io.staging import claim
 from msi_fill.windows import Window
@@ -93,11 +94,23 @@ def test_a_cog_has_overviews_and_keeps_its_mask(tmp_path):
         assert np.array_equal(cog.read(), values) and np.array_equal(cog.read_masks(1) > 0, values[0] > 9)
 
 
+@pytest.mark.parametrize("side", [100, 256, 300, 1024])
+def test_windows_of_any_size_reach_gdal_as_whole_blocks_once(side):
+    extent = Window(0, 0, 700, 530)
+    values, blocks = np.arange(700 * 530).reshape(extent.shape), WholeBlocks(extent)
+    total = np.zeros_like(values)
+    for window in extent.tiles(side):
+        for block, whole in blocks.add(window, values[window.within()]):
+            assert all(edge % 256 == 0 or edge == end for edge, end in zip(block, extent, strict=True))
+            total[block.within()] += whole
+    assert np.array_equal(total, values)
+
+
 def test_a_file_that_may_pass_4_gb_is_a_bigtiff(tmp_path):
     for side, magic in ((256, b"II*"), (10980, b"II+")):
         grid = Grid(side, side, rasterio.Affine(10, 0, 0, 0, -10, 0), None)
-        with GeoTiff(tmp_path / "out.part", grid, 13, np.dtype("float32"), None, threads=1) as file:
-            file.write(Window(0, 0, 1, 1), np.ones((13, 1, 1), "float32"))
+        with GeoTiff(tmp_path / "out.part", grid, 13, np.dtype("float32"), None, threads=1):
+            pass
         with open(tmp_path / "out.part", "rb") as written:
             assert written.read(3) == magic
 

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+import zlib
 
 import pytest
 import rasterio
@@ -33,7 +34,7 @@ def cluster():
 
 def pixels(outcome):
     with rasterio.open(outcome.output) as image, rasterio.open(outcome.quality) as quality:
-        return image.read().tobytes(), quality.read().tobytes()
+        return zlib.crc32(image.read()), zlib.crc32(quality.read())
 
 
 def fill(tifs, name, **options):
@@ -61,11 +62,13 @@ def test_two_workers_work_at_once_and_serial_tasks_in_the_calling_thread():
         assert list(runner.stream([delayed(threading.get_ident)()], serial=True)) == [threading.get_ident()]
 
 
-@pytest.mark.parametrize("method", ["linear", "internal"])
+@pytest.mark.parametrize(
+    "method", [{}, {"method": "internal", "set": {"internal.steps": 20}}], ids=["linear", "internal"]
+)
 def test_one_worker_two_and_a_cluster_give_the_same_pixels(tifs, cluster, method):
-    one = fill(tifs, "one.tif", method=method, workers=1)
-    assert fill(tifs, "two.tif", method=method, workers=2) == one
-    assert fill(tifs, "cluster.tif", method=method, scheduler=cluster.scheduler_address) == one
+    one = fill(tifs, "one.tif", workers=1, **method)
+    assert fill(tifs, "two.tif", workers=2, **method) == one
+    assert fill(tifs, "cluster.tif", scheduler=cluster.scheduler_address, **method) == one
 
 
 def test_a_batch_runs_on_a_cluster_whose_workers_are_in_another_folder(tifs, cluster, monkeypatch, tmp_path):

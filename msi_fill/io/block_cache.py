@@ -1,13 +1,14 @@
 """Bounding GDAL's block cache, which by default grows to a twentieth of the machine's memory."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import psutil
 import rasterio
+
+from msi_fill.io.opening import open_dataset
 
 BASE_BYTES = 256 << 20  # for the blocks that neighbouring windows share
 STRIP_ROWS = 1200  # a window with its halo
@@ -22,7 +23,7 @@ def bounded_cache(inputs: Iterable[Path]) -> rasterio.Env:
 
 
 def _strip_bytes(path: Path) -> int:
-    with warnings.catch_warnings(action="ignore"), rasterio.open(path) as dataset:
+    with open_dataset(path) as dataset:
         rows, columns = dataset.block_shapes[0]
         if columns < dataset.width:
             return 0

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import rasterio
 import rasterio.shutil
+
+from msi_fill.io.opening import open_dataset
 
 _NAMESPACE = "MSI_FILL_PLAIN_TAGS"
 _ATTRIBUTE = f' domain="{_NAMESPACE}"'.encode()
@@ -17,7 +18,7 @@ _ATTRIBUTE = f' domain="{_NAMESPACE}"'.encode()
 
 def copy_as_cog(source: Path, target: Path, options: Mapping[str, Any], resampling: str) -> None:
     """`options` are those that `source` was created with. It is scratch: its tags are changed."""
-    with rasterio.open(source, "r+") as dataset:
+    with open_dataset(source, "r+") as dataset:
         for index in dataset.indexes:
             dataset.update_tags(index, ns=_NAMESPACE, **dataset.tags(index))
     rasterio.shutil.copy(
@@ -30,7 +31,7 @@ def copy_as_cog(source: Path, target: Path, options: Mapping[str, Any], resampli
         copy_src_mdd="YES",
         **{name: options[name] for name in ("compress", "bigtiff", "num_threads")},
     )
-    with rasterio.open(target) as cog:
+    with open_dataset(target) as cog:
         coarsest = len(cog.overviews(1)) - 1 if cog.overviews(1) else None  # its pixels come first
         header_size = int(cog.get_tag_item("BLOCK_OFFSET_0_0", "TIFF", 1, coarsest))
     with target.open("rb+") as file:

@@ -8,11 +8,11 @@ import numpy as np
 import rasterio
 
 from msi_fill.grid import Grid
+from msi_fill.io.blocks import BLOCK, WholeBlocks
 from msi_fill.io.cog import copy_as_cog
+from msi_fill.io.opening import open_dataset
 from msi_fill.io.write_errors import checked
 from msi_fill.windows import Window
-
-BLOCK = 256
 
 
 def creation_options(dtype: np.dtype, threads: int) -> dict[str, Any]:
@@ -38,11 +38,13 @@ class GeoTiff:
     def __init__(self, path: Path, grid: Grid, count: int, dtype: np.dtype, nodata: float | None, threads: int) -> None:
         self._path = path
         self._options = creation_options(dtype, threads)
-        self._unmasked: list[Window] | None = []  # the windows written before a stored mask was needed
+        self._extent, self._blocks = grid.window, WholeBlocks(grid.window)
+        self._masks: dict[Window, np.ndarray | None] = {}  # a bit a pixel; None where all are valid
+        self._needs_mask = False
         transform = None if grid.transform.is_identity else grid.transform
         shape = {"height": grid.height, "width": grid.width, "count": count, "dtype": dtype}
         with checked(path, BLOCK**2):
-            self.dataset = rasterio.open(
+            self.dataset = open_dataset(
                 path, "w", nodata=nodata, crs=grid.crs, transform=transform, **shape, **self._options
             )
 
@@ -54,32 +56,38 @@ class GeoTiff:
 
     def write(self, window: Window, values: np.ndarray) -> None:
         with checked(self._path, values.nbytes):
-            self.dataset.write(values, window=_ranges(window))
+            for blocks, whole in self._blocks.add(window, values):
+                self.dataset.write(whole, window=_ranges(blocks))
 
     def write_mask(self, window: Window, valid: np.ndarray, always: bool) -> None:
-        """Unless `always`, the file gets a stored mask only once a pixel is invalid."""
-        if self._unmasked is not None and not always and valid.all():
-            self._unmasked.append(window)
-            return
-        with checked(self._path), rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True):
-            for earlier in self._unmasked or ():
-                self.dataset.write_mask(np.ones(earlier.shape, bool), window=_ranges(earlier))
-            self._unmasked = None
-            self.dataset.write_mask(valid, window=_ranges(window))
+        """Unless `always`, the file gets a stored mask only if a pixel is invalid, so all wait until the end."""
+        self._masks[window] = None if valid.all() else np.packbits(valid, axis=1)
+        self._needs_mask |= always or self._masks[window] is not None
 
     def finish(self, tags: Mapping[str, str], overviews: str | None) -> None:
         """Tag the file and close it. With the name of a resampling for its overviews, it becomes a COG."""
         with checked(self._path):
             self.dataset.update_tags(**tags)
             self.dataset.close()
-        with checked(self._path), rasterio.open(self._path) as written:
-            if not tags.keys() <= written.tags().keys():  # they are the last bytes written
+        if self._needs_mask:
+            self._store_mask()
+        with checked(self._path), open_dataset(self._path) as written:
+            if not tags.keys() <= written.tags().keys():  # they follow the pixels
                 raise OSError("the file was cut short")
         if overviews:
             cog = self._path.with_suffix(".cog")
             with checked(cog, self._path.stat().st_size):
                 copy_as_cog(self._path, cog, self._options, overviews)
             cog.replace(self._path)
+
+    def _store_mask(self) -> None:
+        """In a session of its own: GDAL's compression threads print errors for a mask of several bands."""
+        mask_blocks = WholeBlocks(self._extent)
+        with checked(self._path), rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), open_dataset(self._path, "r+") as dataset:
+            for window, bits in self._masks.items():
+                valid = np.ones(window.shape) if bits is None else np.unpackbits(bits, axis=1, count=window.shape[1])
+                for blocks, whole in mask_blocks.add(window, valid > 0):
+                    dataset.write_mask(whole, window=_ranges(blocks))
 
 
 def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:

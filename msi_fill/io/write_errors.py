@@ -7,6 +7,7 @@ disk. It only logs the failure, at the level INFO, so that is where we listen.
 import errno
 import logging
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from pathlib import Path
 from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
+# Others, such as PROJ's complaints about its database, leave the file whole.
+_WRITE_FAILURE = re.compile(r"GDAL signalled an error.*(?i:writ(e|ing)|seek|flush|I/?O error|disk|memory)")
 _heard = threading.local()
 
 
@@ -51,6 +54,6 @@ def _listen() -> None:
 def _note(record: logging.LogRecord) -> bool:
     """Passes on only the records that would have been logged without us."""
     failures = getattr(_heard, "failures", None)
-    if failures is not None and str(record.msg).startswith("GDAL signalled an error"):
+    if failures is not None and _WRITE_FAILURE.search(record.getMessage()):
         failures.append(record.getMessage())
     return logging.getLogger("rasterio").isEnabledFor(record.levelno)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 
 from msi_fill.dates import Date
@@ -11,7 +10,7 @@ from msi_fill.errors import FitError
 from msi_fill.learning import Knowledge
 from msi_fill.lineup import Lineup, hide_mask
 from msi_fill.order import Order
-from msi_fill.patch import Image, Patch, Reason, Source, distance_to
+from msi_fill.patch import Image, Patch, Reason, Source, bounds, distance_to
 from msi_fill.result import GAP_REASONS, Filled
 from msi_fill.scene import Block, Scene
 from msi_fill.survey import Survey, hides_all_bands
@@ -68,11 +67,11 @@ def fill_window(
             np.copyto(error, knowledge.errors.bound(estimate.cues)[here], where=wanted)
         if order.options.max_error is not None:
             source[wanted & ~(error <= order.options.max_error)] = Source.EMPTY
-        values = np.zeros((len(scene.spectral), np.count_nonzero(wanted)), np.float32)
-        values[knowledge.live] = estimate.values[:, *here][:, wanted]
+        radiometry = lineup.scene.radiometry.select(np.flatnonzero(knowledge.live).tolist())
+        values = np.stack([band[here][wanted] for band in estimate.values])
         if not np.isfinite(values).all():
             raise FitError(f"{order.name}: {order.options.method} gave values that aren't finite")
-        canvas.paint(bands, there, wanted, gaps, lineup.scene.radiometry.encode(values)[knowledge.live])
+        canvas.paint(bands, there, wanted, gaps, radiometry.encode(values))
         layers = {name: _placed(layer[:, *here], there, core) for name, layer in estimate.layers.items()}
     empty = source == Source.EMPTY.value
     canvas.erase(bands, there, gaps & (empty & ~outside[here]))
@@ -82,8 +81,7 @@ def fill_window(
 
 def _context_window(gaps: np.ndarray, core: Window, order: Order) -> Window:
     """The gaps with their halo. Slow methods get the whole window, as they fit on what they are given."""
-    left, top, width, height = cv2.boundingRect(gaps.view(np.uint8))
-    box = Window(top, left, top + height, left + width).moved(core.top, core.left)
+    box = bounds(gaps).moved(core.top, core.left)
     if box.is_empty:
         return box
     return (box if order.method.quick else core).grown(order.method.halo).clipped(order.area)

@@ -41,11 +41,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class Cues:
-    """Signs of how wrong some filled pixels may be, a row for each."""
+    """Signs of how wrong some filled pixels may be, row by row."""
 
     given: tuple[bool, ...]  # the bands that these pixels were filled from; each such kind is calibrated apart
     pixels: np.ndarray  # (y, x)
-    table: np.ndarray  # (pixel, cue)
+    table: np.ndarray  # (cue, pixel)
     depth: np.ndarray
     change: np.ndarray  # how far the nearby clear ground departs from its prediction, in typical residuals
     scale: np.ndarray  # a known factor on the error, from the pixel's own bands or from missing guides

@@ -98,3 +98,9 @@ def distance_to(pixels: np.ndarray) -> np.ndarray:
 
 def grow(pixels: np.ndarray, radius: int) -> np.ndarray:
     return cv2.dilate(pixels.astype(np.uint8), np.ones((2 * radius + 1,) * 2, np.uint8)).view(bool)
+
+
+def bounds(pixels: np.ndarray) -> Window:
+    """The smallest window that holds the pixels; an empty one if there is none."""
+    left, top, width, height = cv2.boundingRect(np.ascontiguousarray(pixels).view(np.uint8))
+    return Window(top, left, top + height, left + width)

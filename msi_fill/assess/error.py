@@ -8,12 +8,12 @@ import numpy as np
 from msi_fill.lessons import Cues, Rehearsal, Sample
 
 LEVEL = 0.9
-FEWEST, MOST = 30, 24_000  # hidden pixels
+FEWEST, MOST = 30, 16_000  # hidden pixels
 PENALTY = 0.03
 GROWTH = 0.06  # the power of depth by which the bound grows, past the deepest child mask
 FARTHEST = 64  # depth is only seen within a window's halo
 CHANGE, CHANGED_SHARE = 4.0, 0.01  # typical residuals, and the share of the gaps beside such ground
-BATCH = 16_384
+BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Hidden:
             rows = np.flatnonzero(rehearsal.hidden[cues.pixels])[::step]
             errors = rehearsal.errors[::step] * np.where(np.array(cues.given) | (units == 0), np.nan, units)
             columns.append(
-                (cues.table[rows], cues.depth[rows], cues.scale[rows], np.full(len(rows), rehearsal.fold), errors)
+                (cues.table[:, rows].T, cues.depth[rows], cues.scale[rows], np.full(len(rows), rehearsal.fold), errors)
             )
         table, depth, scale, fold, errors = map(np.concatenate, zip(*columns, strict=True))
-        return Hidden(table, depth, scale, fold, errors, sample.depth_weights(depth))
+        return Hidden(table.T.copy(), depth, scale, fold, errors, sample.depth_weights(depth))
 
     @property
     def size(self) -> np.ndarray:
@@ -57,15 +57,15 @@ class Bound:
     offset: float
 
     def __call__(self, table: np.ndarray, depth: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        parts = [slice(start, start + BATCH) for start in range(0, len(table), BATCH)]
-        logarithm = np.concatenate([self.design(table[part], depth[part]) @ self.weights for part in parts])
+        parts = [slice(start, start + BATCH) for start in range(0, len(depth), BATCH)]
+        logarithm = np.concatenate([self.weights @ self.design(table[:, part], depth[part]) for part in parts])
         beyond = np.maximum(np.minimum(depth, FARTHEST) / np.float32(self.deepest), 1)
         return np.exp(logarithm + np.float32(self.offset) + np.float32(GROWTH) * np.log(beyond)) * scale
 
     def design(self, table: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        near = 1 / np.minimum(depth, np.float32(self.deepest))[:, None]
-        cues = np.clip(table, self.low, self.high) - (self.low + self.high) / 2
-        return np.concatenate([cues, cues * np.sqrt(near), near, np.sqrt(near)], axis=1)
+        near = 1 / np.minimum(depth, np.float32(self.deepest))[None]
+        cues = np.minimum(np.maximum(table, self.low), self.high) - (self.low + self.high) / 2
+        return np.concatenate([cues, cues * np.sqrt(near), near, np.sqrt(near)])
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def quantile(values: np.ndarray, weight: np.ndarray) -> float:
 
 
 def _fit(hidden: Hidden) -> Bound:
-    low, high = hidden.table.min(axis=0), hidden.table.max(axis=0)
+    low, high = hidden.table.min(axis=1, keepdims=True), hidden.table.max(axis=1, keepdims=True)
     bound = Bound(
         low - 0.2 * (high - low),
         high + 0.2 * (high - low),
@@ -111,7 +111,7 @@ def _fit(hidden: Hidden) -> Bound:
     )
     size = hidden.size / hidden.scale
     target = np.log(size + 0.1 * np.median(size) + 1e-12)
-    design = bound.design(hidden.table, hidden.depth).astype(float)
+    design = bound.design(hidden.table, hidden.depth).T.astype(float)
     mean, spread = design.mean(axis=0), design.std(axis=0) + 1e-3
     design, weight = (design - mean) / spread, np.sqrt(hidden.weight) + 0.3
 

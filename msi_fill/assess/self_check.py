@@ -1,17 +1,19 @@
 """How the fill scores on hidden clear pixels, beside simply pasting the history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import cv2
 import numpy as np
 
-from msi_fill.assess.error import ErrorModel, Hidden, by_kind, quantile
+from msi_fill.assess.error import Bound, ErrorModel, Hidden, by_kind, quantile
 from msi_fill.lessons import Rehearsal, Sample
 from msi_fill.patch import Patch
 from msi_fill.result import SelfCheck
+from msi_fill.windows import Window
 
 WHITE = 0.4  # the reflectance that SSIM takes as 1
-MOST_PIXELS = 150_000  # of patches scored for SSIM and pasting
+MOST_SCORED, SCORED_SIDE = 16, 128  # squares on which SSIM is measured
 
 
 def self_check(
@@ -22,19 +24,24 @@ def self_check(
     rehearsals = by_kind(rehearsals)[given]
     hidden = Hidden.of(rehearsals, sample, units)
     bands = np.flatnonzero(~np.array(given) & (units > 0))
-    squared = np.average(np.square(hidden.errors[:, bands]), axis=0, weights=hidden.weight)
     bound = errors.bounds[given](hidden.table, hidden.depth, hidden.scale) + 1e-12
-    ratios = [quantile(np.abs(hidden.errors[:, band]) / bound, hidden.weight) for band in bands]
+    squared = np.average(np.square(hidden.errors[:, bands]), axis=0, weights=hidden.weight)
+    squared *= _difficulty(rehearsals, sample, errors.bounds[given]) / np.average(bound**2, weights=hidden.weight)
+    ratios = [quantile(np.abs(hidden.errors[::3, band]) / bound[::3], hidden.weight[::3]) for band in bands]
 
-    step = 1 + sum(rehearsal.hidden.size for rehearsal in rehearsals) // MOST_PIXELS
-    scored = [_scores(rehearsal, bands, units) for rehearsal in rehearsals[::step]]
-    depth, ssim, paste_squared, paste_ssim = map(np.concatenate, zip(*scored, strict=True))
-    weight, pasted = sample.depth_weights(depth), np.isfinite(paste_squared)
+    depth, ssim, paste_ssim = _joined(
+        _similarities(r, bands) for r in rehearsals[:: 1 + len(rehearsals) // MOST_SCORED]
+    )
+    paste_depth, paste_squared = _joined(_paste_errors(rehearsal, bands, units) for rehearsal in rehearsals)
+
+    def mean(values: np.ndarray, depth: np.ndarray) -> float:
+        return float(np.average(values, weights=sample.depth_weights(depth)))
+
     return SelfCheck(
         rmse=float(np.sqrt(squared.mean())),
-        ssim=float(np.average(ssim, weights=weight)),
-        paste_rmse=float(np.sqrt(np.average(paste_squared[pasted], weights=weight[pasted]))) if pasted.any() else None,
-        paste_ssim=float(np.average(paste_ssim[pasted], weights=weight[pasted])) if pasted.any() else None,
+        ssim=mean(ssim, depth),
+        paste_rmse=mean(paste_squared, paste_depth) ** 0.5 if len(paste_depth) else None,
+        paste_ssim=mean(paste_ssim, depth) if len(paste_depth) else None,
         band_rmse={names[band]: float(np.sqrt(value)) for band, value in zip(bands, squared, strict=True)},
         band_error_ratio={names[band]: ratio for band, ratio in zip(bands, ratios, strict=True)},
     )
@@ -49,19 +56,46 @@ def ssim_map(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (2 * cross + 1e-4) / (means + 1e-4) * contrast
 
 
-def _scores(rehearsal: Rehearsal, bands: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each hidden pixel: its depth, its SSIM, and the squared error and SSIM of pasting (NaN where it can't)."""
-    hidden, values = rehearsal.hidden, rehearsal.values[bands]
-    truth = np.where(rehearsal.patch.scene.known[bands], rehearsal.patch.scene.values[bands], values)
+def _difficulty(rehearsals: Sequence[Rehearsal], sample: Sample, bound: Bound) -> float:
+    """The mean squared bound in the real gaps, which may cover harder or easier ground than the child masks do."""
+    found = []
+    for rehearsal in rehearsals:
+        cues = rehearsal.cues
+        real = (~rehearsal.hidden & (rehearsal.patch.guided | (not rehearsal.patch.guides)))[cues.pixels]
+        rows = np.flatnonzero(real if real.any() else ~real)[::5]
+        found.append((bound(cues.table[:, rows], cues.depth[rows], cues.scale[rows]), cues.depth[rows]))
+    bounds, depth = _joined(found)
+    return float(np.average(bounds**2, weights=sample.depth_weights(depth)))
+
+
+def _joined(parts: Iterable[tuple[np.ndarray, ...]]) -> list[np.ndarray]:
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _paste_errors(rehearsal: Rehearsal, bands: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Depth and squared error of the hidden pixels that a history can be pasted on."""
     paste, found = _pasted(rehearsal.patch, bands)
+    pixels = rehearsal.hidden & found
+    errors = (paste[:, pixels] - rehearsal.patch.scene.values[:, pixels][bands]).T * units[bands]
+    return rehearsal.cues.depth[pixels[rehearsal.cues.pixels]], np.square(errors).mean(axis=1)
+
+
+def _similarities(rehearsal: Rehearsal, bands: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For the hidden pixels of one square: depth, the fill's SSIM, and that of pasting."""
+    whole = Window(0, 0, *rehearsal.hidden.shape)
+    square = max(whole.tiles(SCORED_SIDE), key=lambda square: np.count_nonzero(rehearsal.hidden[square.within()]))
+    patch = replace(rehearsal.patch, window=whole).crop(square)
+    hidden, values = rehearsal.hidden[square.within()], rehearsal.values[bands, *square.within()]
+    truth = np.where(patch.scene.known[bands], patch.scene.values[bands], values)
+    paste, found = _pasted(patch, bands)
     paste = np.where(found & hidden, paste, truth)
 
     def ssim(image: np.ndarray) -> np.ndarray:
         return np.mean([ssim_map(*pair)[hidden] for pair in zip(image, truth, strict=True)], axis=0)
 
-    squared = np.square((paste - truth)[:, hidden].T * units[bands]).mean(axis=1)
-    depth = rehearsal.cues.depth[hidden[rehearsal.cues.pixels]]
-    return depth, ssim(values), np.where(found[hidden], squared, np.nan), ssim(paste)
+    depth = np.zeros(whole.shape, np.float32)
+    depth[rehearsal.cues.pixels] = rehearsal.cues.depth
+    return depth[square.within()][hidden], ssim(values), ssim(paste)
 
 
 def _pasted(patch: Patch, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,13 +5,14 @@ fitted mostly on differences within squares. They then learn what spreading can'
 field, which lifts a square as a whole, hardly bends them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from msi_fill.methods.learned.features import Features
+from msi_fill.methods.learned.features import Features, Tile
 from msi_fill.methods.learned.spread import Links
 from msi_fill.patch import Patch
 
@@ -29,6 +30,7 @@ class Examples:
     starts: list[int]  # of the patches
     links: list[Links]
     shapes: list[tuple[int, int]]
+    described: list[list[Tile]]  # the same inputs, as a Filler takes them
 
     @staticmethod
     def gather(patches: Sequence[Patch], features: Features) -> "Examples":
@@ -38,14 +40,21 @@ class Examples:
         targets = np.zeros((starts[-1] + 1, len(patches[0].scene.values)), np.float32)
         clear, guided = np.zeros((2, starts[-1] + 1), bool)
         links = [Links.even(shape) for shape in shapes]
-        for patch, start, stop, patch_links in zip(patches, starts, starts[1:], links, strict=False):
+        described = [
+            list(features.tiles(patch, np.ones(patch.window.shape, bool), patch_links))
+            for patch, patch_links in zip(patches, links, strict=True)
+        ]
+        for patch, start, stop, tiles in zip(patches, starts, starts[1:], described, strict=False):
             rows = inputs[start:stop].reshape(*patch.window.shape, inputs.shape[1])
-            for tile in features.tiles(patch, np.ones(patch.window.shape, bool), patch_links):
-                rows[tile.window.within()] = tile.rows.reshape(*tile.window.shape, inputs.shape[1])
+            for tile in tiles if inputs.size else ():
+                rows[tile.window.within()] = cv2.transpose(tile.features).reshape(*tile.window.shape, -1)
             targets[start:stop] = patch.scene.values.reshape(targets.shape[1], -1).T
             clear[start:stop], guided[start:stop] = patch.scene.seen.ravel(), patch.guided.ravel()
         usable = clear & guided if np.count_nonzero(clear & guided) >= ENOUGH else clear
-        return Examples(inputs, targets, usable, starts, links, shapes)
+        return Examples(inputs, targets, usable, starts, links, shapes, described)
+
+    def tiles(self, patch: int, wanted: np.ndarray) -> Iterator[Tile]:
+        return (Tile(tile.window, wanted[tile.window.within()], tile.features) for tile in self.described[patch])
 
     def without(self, hidden: Sequence[np.ndarray]) -> np.ndarray:
         """The usable rows that a fold leaves to learn from."""

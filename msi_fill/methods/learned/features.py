@@ -1,5 +1,6 @@
 """What the predictors see of the guides at each pixel: their values, their detail and their neighbours."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,19 +10,20 @@ import numpy as np
 from msi_fill.methods.learned.gaussian import Gaussian
 from msi_fill.methods.learned.guides import completed, joint_statistics
 from msi_fill.methods.learned.spread import Links
-from msi_fill.patch import Patch
+from msi_fill.patch import Patch, bounds
 from msi_fill.windows import Window
 
 TILE, MARGIN = 128, 8  # features are made tile by tile, which stays in the cache and skips clear ground
-DETAILS, NEIGHBOURED, TONES, EDGED = 16, 3, 12, 4  # principal components in each kind of feature
+DETAILS, NEIGHBOURED, TONES, EDGED = 16, 4, 12, 4  # principal components in each kind of feature
+AROUND = [(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1) if row or column]
 DARK = 0.03  # added before a logarithm
 
 
 @dataclass(frozen=True)
 class Tile:
     window: Window
-    pixels: np.ndarray  # (y, x): which of the window's pixels the rows are
-    rows: np.ndarray  # (pixel, feature)
+    wanted: np.ndarray  # (y, x)
+    features: np.ndarray  # (feature, pixel), for all the window's pixels
 
 
 @dataclass(frozen=True)
@@ -45,28 +47,27 @@ class Features:
         axes = rank[:, None] * _principal(joint.covariance * np.outer(rank, rank), DETAILS)
         tone_axes = rank[:, None] * _principal(joint.covariance * np.outer(slope, slope), TONES)
         raw = Features(joint, axes.astype(np.float32), tone_axes.astype(np.float32), nothing, nothing, 1.0)
-        rows, steps = [], []
+        tables, steps = [], []
         for patch in patches[:: 1 + len(patches) // 16]:
             guides, whole = raw.guides(patch), Window(0, 0, *patch.window.shape)
-            for window in whole.tiles(TILE)[:: 1 + len(whole.tiles(TILE)) // 8]:
-                pixels = np.zeros(window.shape, bool)
-                pixels[::3, ::3] = True
-                found, tone = raw._describe(guides, window, pixels)
-                rows.append(found)
+            squares = whole.tiles(TILE // 2)
+            for window in squares[:: 1 + 2 * (len(squares) * min(len(patches), 16) // 16)]:
+                found, tone = raw._describe(guides, window)
+                tables.append(found[:, ::5])
                 steps.append(_steps(tone)[0][::3].ravel())
-        table, step = np.concatenate(rows), np.concatenate(steps)
-        spread = table.std(axis=0)
+        table, step = np.concatenate(tables, axis=1), np.concatenate(steps)
+        spread = table.std(axis=1)
         typical = float(np.median(step[step > 0])) if step.any() else 1.0
-        return replace(raw, centre=table.mean(axis=0), scale=1 / np.maximum(spread, 2e-4), typical_step=typical)
+        return replace(raw, centre=table.mean(axis=1), scale=1 / np.maximum(spread, 2e-4), typical_step=typical)
 
     @property
     def kinds(self) -> dict[str, slice]:
-        """Where each kind of feature lies in a row."""
+        """Where each kind of feature lies among them."""
         if self.joint is None:
             return dict.fromkeys(("tone", "value", "fine", "broad", "neighbour"), slice(0))
         (bands, details), tones = self.axes.shape, self.tone_axes.shape[1]
         sizes = {"tone": tones, "value": bands, "fine": details, "broad": details}
-        sizes["neighbour"] = 8 * min(details, NEIGHBOURED)
+        sizes["neighbour"] = len(AROUND) * min(details, NEIGHBOURED)
         ends = np.cumsum(list(sizes.values()))
         return {name: slice(int(end) - size, int(end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
@@ -76,46 +77,51 @@ class Features:
     def tiles(self, patch: Patch, wanted: np.ndarray, links: Links) -> Iterator[Tile]:
         """Standardised features of the wanted pixels. Around them, `links` is weakened where the guides have edges."""
         guides = self.guides(patch)
-        for window in Window(0, 0, *wanted.shape).tiles(TILE):
-            pixels = wanted[window.within()]
-            if not pixels.any():
+        for square in Window(0, 0, *wanted.shape).tiles(TILE):
+            window = bounds(wanted[square.within()]).moved(square.top, square.left)
+            if window.is_empty:
                 continue
             if not guides:
-                yield Tile(window, pixels, np.zeros((np.count_nonzero(pixels), 0), np.float32))
+                yield Tile(window, wanted[window.within()], np.zeros((0, math.prod(window.shape)), np.float32))
                 continue
-            rows, tone = self._describe(guides, window, pixels)
+            features, tone = self._describe(guides, window)
             for weights, step in zip((links.right, links.down), _steps(tone), strict=True):
                 part = weights[window.within()]
                 ease = 1 / (1 + step[: part.shape[0], : part.shape[1]] / np.float32(self.typical_step))
                 part[:] = ease * np.sqrt(ease) + np.float32(0.004)
-            rows -= self.centre
-            rows *= self.scale
-            yield Tile(window, pixels, rows)
+            features -= self.centre[:, None]
+            features *= self.scale[:, None]
+            yield Tile(window, wanted[window.within()], features)
 
-    def _describe(self, guides: list[np.ndarray], window: Window, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Raw rows, and the smoothed tone of the window with one more row and column."""
+    def _describe(self, guides: list[np.ndarray], window: Window) -> tuple[np.ndarray, np.ndarray]:
+        """Raw features, and the smoothed tone of the window with one more row and column."""
         outer = window.grown(MARGIN)
         inside = outer.clipped(Window(0, 0, *guides[0].shape[1:]))
         values = np.concatenate([guide[:, *inside.within()] for guide in guides])
         if inside != outer:
             values = np.pad(values, [(0, 0), *inside.margins(outer)], "edge")
-        flat, (height, width) = values.reshape(len(values), -1).T, outer.shape
-        components = (flat @ self.axes).reshape(height, width, -1)
-        tone = np.log(np.maximum(flat, 0) + np.float32(DARK)) @ self.tone_axes
-        at = np.flatnonzero(np.pad(pixels, MARGIN))
+        kinds, core = self.kinds, (slice(None), *window.within(outer))
+        features = np.empty((kinds["neighbour"].stop, *window.shape), np.float32)
+        features[kinds["value"]] = values[core]
 
-        def picked(layer: np.ndarray, where: np.ndarray = at) -> np.ndarray:
-            return layer.reshape(height * width, -1).take(where, axis=0)
+        components = np.tensordot(self.axes, values, (0, 0))
+        np.subtract(components[core], _blurred(components, 5, 1)[core], out=features[kinds["fine"]])
+        np.subtract(components[core], _blurred(components, 15, 3)[core], out=features[kinds["broad"]])
+        leading = components[:NEIGHBOURED]
+        for step, out in zip(AROUND, np.split(features[kinds["neighbour"]], len(AROUND)), strict=True):
+            np.subtract(leading[:, *window.moved(*step).within(outer)], leading[core], out=out)
 
-        centre = picked(components)
-        leading = np.ascontiguousarray(components[..., :NEIGHBOURED])
-        offsets = np.array([-width - 1, -width, -width + 1, -1, 1, width - 1, width, width + 1])
-        neighbours = picked(leading, at[:, None] + offsets).reshape(len(at), -1) - np.tile(centre[:, :NEIGHBOURED], 8)
-        fine = centre - picked(cv2.GaussianBlur(components, (5, 5), 1))
-        broad = centre - picked(cv2.GaussianBlur(components, (15, 15), 3))
-        rows = np.concatenate([picked(tone), flat[at], fine, broad, neighbours], axis=1)
-        edged = cv2.GaussianBlur(np.ascontiguousarray(tone[:, :EDGED]).reshape(height, width, -1), (3, 3), 0.6)
-        return rows, edged.reshape(height, width, -1)[MARGIN : 1 - MARGIN, MARGIN : 1 - MARGIN]
+        np.maximum(values, 0, out=values)
+        values += np.float32(DARK)
+        tone = np.tensordot(self.tone_axes, np.log(values, out=values), (0, 0))
+        features[kinds["tone"]] = tone[core]
+        smooth = _blurred(tone[:EDGED], 3, 0.6)[:, MARGIN : 1 - MARGIN, MARGIN : 1 - MARGIN]
+        return features.reshape(len(features), -1), smooth
+
+
+def _blurred(layers: np.ndarray, size: int, sigma: float) -> np.ndarray:
+    # All layers as one tall picture: they only bleed into each other's margins.
+    return cv2.GaussianBlur(layers.reshape(-1, layers.shape[2]), (size, size), sigma).reshape(layers.shape)
 
 
 def _principal(covariance: np.ndarray, count: int) -> np.ndarray:
@@ -123,6 +129,5 @@ def _principal(covariance: np.ndarray, count: int) -> np.ndarray:
 
 
 def _steps(tone: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    right, down = tone[:-1, 1:] - tone[:-1, :-1], tone[1:, :-1] - tone[:-1, :-1]
-    ones = np.ones(tone.shape[2], np.float32)
-    return np.square(right) @ ones, np.square(down) @ ones
+    right, down = tone[:, :-1, 1:] - tone[:, :-1, :-1], tone[:, 1:, :-1] - tone[:, :-1, :-1]
+    return np.square(right).sum(axis=0), np.square(down).sum(axis=0)

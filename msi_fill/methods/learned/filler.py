@@ -6,26 +6,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from msi_fill.methods.learned.features import Features, Tile
-from msi_fill.methods.learned.predictor import Predictor
+from msi_fill.methods.learned.predictor import CUES, Predictor
 from msi_fill.methods.learned.regional import Regional
 from msi_fill.methods.learned.spread import Links, spread
 from msi_fill.methods.learned.trust import Trust
 from msi_fill.patch import Patch, distance_to, grow
+from msi_fill.windows import Window
 
+BATCH = 8192
 SHORE = 2  # pixels of clear ground that are predicted, for their residual
-MOMENTUM = 0.5  # how far the residual's slope at the edge carries on
+MOMENTUM = 0.9  # how far the residual's slope at the edge carries on
 
 
 @dataclass(frozen=True)
 class Guess:
-    """For the gap pixels, row by row."""
+    """`values` is (band, y, x). The rest is for the gap pixels, row by row."""
 
-    values: np.ndarray  # (pixel, band)
-    cues: np.ndarray  # (pixel, cue)
+    values: np.ndarray
+    cues: np.ndarray  # (cue, pixel)
     depth: np.ndarray
-    change: np.ndarray  # the size of `carried`, in typical residuals
-    carried: np.ndarray  # the part of `values` that was spread in
-    parts: np.ndarray  # each predictor's part in `values`, along the axes that were asked for
+    change: np.ndarray  # the size of what was spread in, in typical residuals
+    parts: np.ndarray  # (pixel, part): what was spread in, then each predictor's share, along the axes asked for
 
 
 @dataclass(frozen=True)
@@ -43,40 +44,47 @@ class Filler:
     def guess(self, patch: Patch, tiles: Iterable[Tile], links: Links, axes: np.ndarray | None = None) -> Guess:
         """`axes` (band, n) asks for each predictor's part too, which is what trust is fitted on."""
         known, bands = patch.scene.seen, len(self.mean)
-        extra = 0 if axes is None else axes.shape[1]
-        # Rows come tile by tile. `row` finds a pixel's.
-        row, count, blocks = np.zeros(known.shape, np.int32), 0, []
-        for tile in tiles:
-            opinions = self.predictor(tile.rows)
-            drift = self.regional.at(tile.window.moved(patch.window.top, patch.window.left))[tile.pixels]
-            predicted = self.trust.blend(opinions.ridge, opinions.correction, drift) + self.mean
-            parts = [] if axes is None else [part @ axes for part in (opinions.ridge, opinions.correction, drift)]
-            blocks.append(np.concatenate([predicted, *parts, opinions.cues], axis=1))
-            row[tile.window.within()][tile.pixels] = np.arange(count, count := count + len(predicted))
-        table = np.concatenate(blocks)
-        del blocks
-
+        values, cues, shares = self._predict(patch.window, tiles, axes)
         shore = np.flatnonzero(known & grow(~known, SHORE)).astype(np.int32)
-        beside = table[row.ravel()[shore], : bands + 3 * extra]
-        residual = patch.scene.values[:, *np.unravel_index(shore, known.shape)].T - beside[:, :bands]
+        beside = (slice(None), *np.unravel_index(shore, known.shape))
+        residual = (patch.scene.values[beside] - values[beside]).T
         slope = residual - _neighbourly(residual, shore, links)
-        edge = np.column_stack([residual + MOMENTUM * slope, _rms(residual), np.ones(len(shore)), beside[:, bands:]])
-        inward = spread(edge.astype(np.float32), shore, known, links)
+        edge = [residual + MOMENTUM * slope, _rms(residual) - self.trust.typical_residual, shares[beside].T]
+        inward = spread(np.column_stack(edge), shore, known, links)
 
-        table, depth = table.take(row[~known], axis=0), distance_to(known)[~known]
-        carried, unrest, support = inward[:, :bands], inward[:, bands], np.clip(inward[:, bands + 1], 0, 1)
-        values = table[:, :bands] + self.trust.at_depth(depth)[:, None] * carried
-        carried_size, floor = _rms(carried), self.trust.typical_residual
-        cues = np.column_stack(
-            [
-                np.log(0.5 * floor + carried_size),
-                np.log(np.maximum(unrest, 0) + (1.05 - support) * floor),
-                np.log(_rms(values) + 0.02),
-                table[:, bands + 3 * extra :],
-            ]
-        )
-        parts = table[:, bands : bands + 3 * extra] - inward[:, bands + 2 :]
-        return Guess(values, cues, depth, carried_size / floor, carried, parts)
+        gap = np.flatnonzero(~known)
+        depth, typical = distance_to(known).take(gap), self.trust.typical_residual
+        table, change = np.empty((3 + len(cues), len(gap)), np.float32), _rms(inward[:, :bands])
+        brightness, flat = np.empty(len(gap), np.float32), values.reshape(bands, -1)
+        for start in range(0, len(gap), BATCH):
+            part = slice(start, start + BATCH)
+            filled = flat.take(gap[part], axis=1)
+            filled += inward[part, :bands].T * self.trust.at_depth(depth[part])
+            for band, found in zip(flat, filled, strict=True):
+                band[gap[part]] = found
+            brightness[part] = _rms(filled.T)
+        table[0] = np.log(change + 0.5 * typical)
+        table[1] = np.log(np.maximum(inward[:, bands] + typical, 0) + 0.05 * typical)
+        table[2] = np.log(brightness + 0.02)
+        cues.reshape(len(cues), -1).take(gap, axis=1, out=table[3:], mode="clip")
+        parts = shares.reshape(len(shares), known.size).take(gap, axis=1).T - inward[:, bands + 1 :]
+        if axes is not None:
+            parts = np.column_stack([inward[:, :bands] @ axes, parts])
+        return Guess(values, table, depth, change / typical, parts)
+
+    def _predict(self, window: Window, tiles: Iterable[Tile], axes: np.ndarray | None) -> list[np.ndarray]:
+        """(layer, y, x) each: the bands, the predictor's cues, and each predictor's share along the axes."""
+        sizes = len(self.mean), CUES, 0 if axes is None else 3 * axes.shape[1]
+        layers = [np.zeros((size, *window.shape), np.float32) for size in sizes]
+        for tile in tiles:
+            opinions = self.predictor(tile.features, tile.wanted)
+            drift = self.regional.at(tile.window.moved(window.top, window.left)).reshape(opinions.ridge.shape)
+            found = [self.trust.blend(opinions.ridge, opinions.correction, drift) + self.mean[:, None], opinions.cues]
+            if axes is not None:
+                found.append(np.concatenate([axes.T @ part for part in (opinions.ridge, opinions.correction, drift)]))
+            for layer, part in zip(layers, found, strict=False):
+                layer[:, *tile.window.within()] = part.reshape(-1, *tile.window.shape)
+        return layers
 
 
 def _rms(rows: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from msi_fill.lessons import Sample
 from msi_fill.methods.base import Context
 from msi_fill.methods.learned.examples import Examples
-from msi_fill.methods.learned.features import Features, Tile
+from msi_fill.methods.learned.features import Features
 from msi_fill.methods.learned.filler import SHORE, Filler, Guess
 from msi_fill.methods.learned.gaussian import Gaussian
 from msi_fill.methods.learned.network import Network, emphasis
@@ -18,8 +18,7 @@ from msi_fill.methods.learned.regional import Regional
 from msi_fill.methods.learned.ridge import Ridge, fit_ridges
 from msi_fill.methods.learned.spread import Links
 from msi_fill.methods.learned.trust import Trust
-from msi_fill.patch import Patch, grow
-from msi_fill.windows import Window
+from msi_fill.patch import grow
 
 # Trains a network, given the examples, the usable rows, the features' loudness, the targets and a generator.
 Trainer = Callable[[Examples, np.ndarray, np.ndarray, np.ndarray, np.random.Generator], Network]
@@ -51,7 +50,7 @@ def fit(sample: Sample, trainer: Trainer | None, context: Context) -> Fit:
         own, members = ridges[index] if folds else ridge, ()
         if trainer:
             share = RIDGE_SHARES[index % len(RIDGE_SHARES)]
-            targets = examples.targets - learner.mean - share * own(examples.inputs)
+            targets = examples.targets - learner.mean - share * own(examples.inputs.T).T
             network = trainer(examples, usable, emphasis(features), targets, context.rng("network", index))
             members = (Member(own, share, network),)
         return members, learner.rehearse(learner.filler(own, members, usable, hidden)[0], hidden)
@@ -74,7 +73,7 @@ class _Learner:
         # A linear fit runs wild on objects unlike any that it saw.
         low, high = targets.min(axis=0) - self.mean, targets.max(axis=0) - self.mean
         self.low, self.high = low - 0.05 * (high - low), high + 0.5 * (high - low)
-        residual = targets - self.mean - ridge(examples.inputs[rows])
+        residual = targets - self.mean - ridge(examples.inputs[rows].T).T
         self.axes = np.linalg.eigh(residual.T @ residual)[1][:, -TRUST_AXES:]
         seen = sample.overview.scene.seen & (sample.overview.guided | (not sample.overview.guides))
         self.coarse = list(features.tiles(sample.overview, seen, Links.even(seen.shape)))
@@ -85,8 +84,8 @@ class _Learner:
         loudness = emphasis(self.features) if members else self.features.scale
         predictor = Predictor(ridge, members, loudness, self.features.kinds, self.low, self.high)
         rows = _thinned(usable)
-        opinions, trust = predictor(self.examples.inputs[rows]), Trust(0.0)
-        residual = self.examples.targets[rows] - trust.blend(opinions.ridge, opinions.correction, np.float32(0))
+        opinions, trust = predictor(self.examples.inputs[rows].T.copy()), Trust(0.0)
+        residual = self.examples.targets[rows] - trust.blend(opinions.ridge, opinions.correction, np.float32(0)).T
         mean = residual.mean(axis=0)
         residual -= mean
         trust = Trust(float(np.median(np.sqrt(np.square(residual).mean(axis=1)))) + 1e-5)
@@ -95,12 +94,12 @@ class _Learner:
 
     def _regional(self, predictor: Predictor, hidden: Sequence[np.ndarray]) -> Regional:
         sample = self.sample
-        residual = np.moveaxis(sample.overview.scene.values, 0, 2).copy()
-        known = np.zeros(residual.shape[:2], bool)
+        residual = sample.overview.scene.values.copy()
+        known = np.zeros(residual.shape[1:], bool)
         for tile in self.coarse:
-            opinions = predictor(tile.rows)
-            residual[tile.window.within()][tile.pixels] -= opinions.ridge + opinions.correction
-            known[tile.window.within()] = tile.pixels
+            opinions = predictor(tile.features, tile.wanted)
+            residual[:, *tile.window.within()] -= (opinions.ridge + opinions.correction).reshape(-1, *tile.window.shape)
+            known[tile.window.within()] = tile.wanted
         for patch, pixels in zip(sample.patches, hidden, strict=False):
             rows, columns = np.nonzero(pixels)
             top, left, *_ = patch.window.moved(-sample.overview.window.top, -sample.overview.window.left)
@@ -112,14 +111,9 @@ class _Learner:
         for index, pixels in enumerate(hidden):
             patch = self.sample.patches[index]
             patch = patch.with_scene(patch.scene.hiding(pixels))
-            links = self.examples.links[index]
-            guesses.append(filler.guess(patch, self._tiles(index, patch), links, self.axes) if pixels.any() else None)
+            tiles, links = self.examples.tiles(index, grow(~patch.scene.seen, SHORE)), self.examples.links[index]
+            guesses.append(filler.guess(patch, tiles, links, self.axes) if pixels.any() else None)
         return guesses
-
-    def _tiles(self, index: int, patch: Patch) -> list[Tile]:
-        wanted = grow(~patch.scene.seen, SHORE)
-        rows = self.examples.inputs.take(self.examples.starts[index] + np.flatnonzero(wanted), axis=0)
-        return [Tile(Window(0, 0, *wanted.shape), wanted, rows)]
 
     def trust(self, prior: Trust, guesses: Sequence[Sequence[Guess | None]]) -> Trust:
         found = []
@@ -127,14 +121,12 @@ class _Learner:
             for patch, pixels, guess in zip(self.sample.patches, hidden, fold, strict=True):
                 if guess:
                     rows = pixels[~patch.scene.seen | pixels]
-                    error = patch.scene.values[:, pixels].T - guess.values[rows]
-                    found.append(
-                        (error @ self.axes, guess.parts[rows], guess.carried[rows] @ self.axes, guess.depth[rows])
-                    )
+                    error = (patch.scene.values[:, pixels] - guess.values[:, pixels]).T
+                    found.append((error[::3] @ self.axes, guess.parts[rows][::3], guess.depth[rows][::3]))
         if not found:
             return prior
-        error, parts, carried, depth = (np.concatenate(column)[::3] for column in zip(*found, strict=True))
-        return prior.refined(error, parts, carried, depth, self.sample.depth_weights(depth))
+        error, parts, depth = map(np.concatenate, zip(*found, strict=True))
+        return prior.refined(error, parts, depth, self.sample.depth_weights(depth))
 
 
 def _thinned(usable: np.ndarray) -> np.ndarray:

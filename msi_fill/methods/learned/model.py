@@ -25,25 +25,28 @@ class Specialist:
     residuals: Gaussian
     unguided: float  # the scene's variance over the residual's: what a pixel loses when no guide sees it
 
-    def fill(self, view: Patch, guess: Guess, pixels: np.ndarray, values: np.ndarray) -> Cues:
-        """Write its bands of `pixels` into (y, x, band) `values`."""
+    def finish(self, view: Patch, guess: Guess, pixels: np.ndarray) -> Cues:
+        """Improve the guess at `pixels` by the bands that they have, and give their cues."""
         rows = pixels[~view.scene.seen]
         rows = slice(None) if rows.all() else rows
-        estimates = guess.values[rows]
-        variance = np.ones(len(estimates), np.float32)
-        if not view.guided.all() and view.guides:
+        variance = np.ones(np.count_nonzero(pixels), np.float32)
+        if view.guides and not view.guided.all():
             variance[~view.guided[pixels]] = self.unguided
         partial = pixels & view.scene.known.any(axis=0)
         if partial.any():
             # A pixel's known bands show its residual, and bands' residuals go together.
-            some, known = partial[pixels], view.scene.known[:, partial].T
-            residual = view.scene.values[:, partial].T - estimates[some]
-            estimates[some] += self.residuals.complete(residual, known)
-            variance[some] *= self.residuals.doubt(known).clip(min=1e-4)
-        table, at = values.reshape(-1, values.shape[2]), np.flatnonzero(pixels)
-        table[np.ix_(at, ~self.given) if self.given.any() else at] = estimates
+            known, residual = view.scene.known[:, partial].T, view.scene.values[:, partial] - guess.values[:, partial]
+            guess.values[:, partial] += self.residuals.complete(residual.T, known).T
+            variance[partial[pixels]] *= self.residuals.doubt(known).clip(min=1e-4)
         kind = tuple(self.given.tolist())
-        return Cues(kind, pixels, guess.cues[rows], guess.depth[rows], guess.change[rows], np.sqrt(variance))
+        return Cues(kind, pixels, guess.cues[:, rows], guess.depth[rows], guess.change[rows], np.sqrt(variance))
+
+    def all_bands(self, guess: Guess, scene: Image) -> np.ndarray:
+        if not self.given.any():
+            return guess.values
+        values = scene.values.copy()
+        values[~self.given] = guess.values
+        return values
 
 
 @dataclass(frozen=True)
@@ -53,19 +56,21 @@ class LearnedModel(Model):
 
     def fill(self, patch: Patch) -> Estimate:
         scene = patch.scene
-        values, waiting, cues = np.moveaxis(scene.values, 0, 2).copy(), ~scene.seen, []
+        values, waiting, cues = scene.values, ~scene.seen, list[Cues]()
         for specialist in self.specialists:
             pixels = waiting & scene.known[specialist.given].all(axis=0)
             if pixels.any():
                 view = _as_seen_with(patch, specialist.given)
-                cues.append(specialist.fill(view, specialist.filler.fill(view), pixels, values))
+                guess = specialist.filler.fill(view)
+                cues.append(specialist.finish(view, guess, pixels))
+                found = specialist.all_bands(guess, scene)
+                values = np.where(pixels, found, values) if len(cues) > 1 else found
                 waiting &= ~pixels
-        result = np.moveaxis(values, 2, 0)
-        for band in self.blocky:
-            result[band] = lattice.snapped(
-                np.where(scene.known[band], scene.values[band], result[band]), scene.known[band]
+        for band in self.blocky if cues else ():
+            values[band] = lattice.snapped(
+                np.where(scene.known[band], scene.values[band], values[band]), scene.known[band]
             )
-        return Estimate(result, cues)
+        return Estimate(values, cues)
 
 
 def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
@@ -84,12 +89,10 @@ def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
         for fold, (masks, guesses) in enumerate(zip(folds, found.guesses, strict=False)):
             for patch, view, hidden, guess in zip(sample.patches, views, masks, guesses, strict=True):
                 if guess:
-                    values, view = (
-                        np.moveaxis(patch.scene.values, 0, 2).copy(),
-                        view.with_scene(view.scene.hiding(hidden)),
-                    )
-                    cues = specialist.fill(view, guess, ~view.scene.seen, values)
-                    rehearsals.append(Rehearsal(fold, patch, hidden, np.moveaxis(values, 2, 0), cues))
+                    hiding = view.with_scene(view.scene.hiding(hidden))
+                    cues = specialist.finish(hiding, guess, ~hiding.scene.seen)
+                    values = np.where(cues.pixels, specialist.all_bands(guess, patch.scene), patch.scene.values)
+                    rehearsals.append(Rehearsal(fold, patch, hidden, values, cues))
     best = max(sample.patches, key=lambda patch: np.count_nonzero(patch.scene.known)).scene
     blocky = tuple(band for band in range(bands) if lattice.is_blocky(best.values[band], best.known[band]))
     return Learned(LearnedModel(tuple(specialists), blocky), rehearsals)

@@ -7,7 +7,8 @@ import numpy as np
 from msi_fill.methods.learned.network import Network, squashed
 from msi_fill.methods.learned.ridge import Ridge
 
-BATCH = 2048  # rows at a time, to stay in the cache
+CUES = 8
+BATCH = 1024  # pixels at a time, to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,9 @@ class Member:
 
 @dataclass(frozen=True)
 class Opinions:
-    ridge: np.ndarray  # (pixel, band)
+    ridge: np.ndarray  # (band, pixel)
     correction: np.ndarray  # what the networks add to it
-    cues: np.ndarray  # (pixel, cue)
+    cues: np.ndarray  # (cue, pixel)
 
 
 @dataclass(frozen=True)
@@ -35,25 +36,30 @@ class Predictor:
     low: np.ndarray  # bounds on the departure from the scene's mean
     high: np.ndarray
 
-    def __call__(self, rows: np.ndarray) -> Opinions:
-        ridge = np.clip(self.ridge(rows), self.low, self.high)
-        learned = np.zeros((len(rows), ridge.shape[1] + 1), np.float32)
+    def __call__(self, features: np.ndarray, wanted: np.ndarray | None = None) -> Opinions:
+        """From (feature, pixel). The networks skip the pixels that aren't wanted."""
+        ridge = self._bounded(self.ridge(features))
+        learned = np.zeros((len(ridge) + 1, ridge.shape[1]), np.float32)
         if self.members:
+            pixels = np.arange(ridge.shape[1]) if wanted is None else np.flatnonzero(wanted)
+            for batch in np.array_split(pixels, 1 + len(pixels) // BATCH):
+                inputs = squashed(features.take(batch, axis=1).T, self.loudness)
+                learned[:, batch] = np.mean([member.network(inputs) for member in self.members], axis=0).T
             weights = np.mean([member.ridge_share * member.ridge.weights for member in self.members], axis=0)
-            for start in range(0, len(rows), BATCH):
-                inputs = squashed(rows[start : start + BATCH], self.loudness)
-                for member in self.members:
-                    learned[start : start + BATCH] += member.network(inputs)
-            learned /= len(self.members)
-            learned[:, :-1] += np.clip(Ridge(weights, self.ridge.mean)(rows), self.low, self.high) - ridge
-        return Opinions(ridge, learned[:, :-1], np.column_stack([learned[:, -1], self._cues(rows)]))
+            learned[:-1] += self._bounded(Ridge(weights, self.ridge.mean)(features)) - ridge
+        return Opinions(ridge, learned[:-1], self._cues(features, learned[-1]))
 
-    def _cues(self, rows: np.ndarray) -> np.ndarray:
-        """The kind of ground, and how unusual and how rough it is."""
-        means = np.zeros((rows.shape[1], 3), np.float32)
-        for column, kind in enumerate(("tone", "broad", "neighbour")):
-            part = means[self.kinds[kind], column]
-            part[:] = 1 / max(len(part), 1)
-        ground, tone = np.zeros((len(rows), 4), np.float32), rows[:, self.kinds["tone"]][:, :4]
-        ground[:, : tone.shape[1]] = np.clip(tone, -3, 3)
-        return np.column_stack([0.5 * np.log(np.square(rows) @ means + 0.05), ground])
+    def _bounded(self, departure: np.ndarray) -> np.ndarray:
+        np.maximum(departure, self.low[:, None], out=departure)
+        return np.minimum(departure, self.high[:, None], out=departure)
+
+    def _cues(self, features: np.ndarray, expected_error: np.ndarray) -> np.ndarray:
+        """The networks' own guess, how unusual and how rough the ground is, and what kind it is."""
+        cues = np.zeros((CUES, features.shape[1]), np.float32)
+        cues[0] = expected_error
+        for cue, kind in zip(cues[1:], ("tone", "broad", "neighbour"), strict=False):
+            part = features[self.kinds[kind]]
+            cue[:] = 0.5 * np.log(np.einsum("ij,ij->j", part, part) / max(len(part), 1) + 0.05)
+        tone = features[self.kinds["tone"]][: CUES - 4]
+        np.clip(tone, -3, 3, out=cues[4 : 4 + len(tone)])
+        return cues

@@ -14,34 +14,33 @@ DOUBT = 0.25  # a neighbourhood that is this clear is half believed
 
 @dataclass(frozen=True)
 class Regional:
-    field: np.ndarray  # (row, column, band)
+    field: np.ndarray  # (band, row, column)
     area: Window
     cell: int
 
     @staticmethod
     def fit(residual: np.ndarray, known: np.ndarray, area: Window, cell: int) -> "Regional":
-        """From the overview's (row, column, band) residual: each scale explains what the wider ones have left."""
+        """From the overview's (band, row, column) residual: each scale explains what the wider ones have left."""
         weight = known.astype(np.float32)
-        left = (residual - residual[known].mean(axis=0) if known.any() else residual) * weight[..., None]
+        left = (residual - residual[:, known].mean(axis=1)[:, None, None] if known.any() else residual) * weight
         while cell < FINEST // 2:
-            left, weight, cell = _halved(left), _halved(weight[..., None])[..., 0], 2 * cell
+            left, weight, cell = _halved(left), _halved(weight[None])[0], 2 * cell
         field = np.zeros_like(left)
         sigmas = [FINEST / cell * 4**power for power in range(4)]
         for sigma in reversed([sigma for sigma in sigmas if sigma < max(weight.shape) / 2]):
             inside = _blurred(np.ones_like(weight), sigma)
             support = _blurred(weight, sigma) + DOUBT * inside
-            for band in range(left.shape[2]):
-                field[..., band] += _blurred(left[..., band] - field[..., band] * weight, sigma) / support
+            for explained, band in zip(field, left, strict=True):
+                explained += _blurred(band - explained * weight, sigma) / support
         return Regional(field, area, cell)
 
     def at(self, window: Window) -> np.ndarray:
-        """(y, x, band), by bilinear interpolation."""
+        """(band, y, x), by bilinear interpolation."""
         (rows, down), (columns, across) = (
             _interpolation(part, self.cell, size)
-            for part, size in zip(window.within(self.area), self.field.shape, strict=False)
+            for part, size in zip(window.within(self.area), self.field.shape[1:], strict=True)
         )
-        wide = across @ self.field[rows, columns]
-        return (down @ wide.reshape(len(wide), -1)).reshape(*window.shape, -1)
+        return down @ (self.field[:, rows, columns] @ across.T)
 
 
 def _interpolation(pixels: slice, cell: int, size: int) -> tuple[slice, np.ndarray]:
@@ -52,9 +51,9 @@ def _interpolation(pixels: slice, cell: int, size: int) -> tuple[slice, np.ndarr
 
 
 def _halved(layers: np.ndarray) -> np.ndarray:
-    padded = np.pad(layers, ((0, len(layers) % 2), (0, layers.shape[1] % 2), (0, 0)))
-    return (padded[::2, ::2] + padded[1::2, ::2] + padded[::2, 1::2] + padded[1::2, 1::2]) / 4
+    padded = np.pad(layers, [(0, 0), *((0, side % 2) for side in layers.shape[1:])])
+    return (padded[:, ::2, ::2] + padded[:, 1::2, ::2] + padded[:, ::2, 1::2] + padded[:, 1::2, 1::2]) / 4
 
 
 def _blurred(layer: np.ndarray, sigma: float) -> np.ndarray:
-    return cv2.GaussianBlur(np.ascontiguousarray(layer), (0, 0), sigma, borderType=cv2.BORDER_CONSTANT)
+    return cv2.GaussianBlur(layer, (0, 0), sigma, borderType=cv2.BORDER_CONSTANT)

@@ -17,9 +17,11 @@ class Ridge:
     weights: np.ndarray  # (feature, band)
     mean: np.ndarray  # of the features
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """The departure from the scene's mean."""
-        return rows @ self.weights - self.mean @ self.weights
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        """(band, pixel): the departure from the scene's mean."""
+        departure = self.weights.T @ features
+        departure -= (self.mean @ self.weights)[:, None]
+        return departure
 
 
 def fit_ridges(examples: Examples, folds: Sequence[np.ndarray]) -> tuple[Ridge, list[Ridge]]:

@@ -22,7 +22,7 @@ class Case:
     def __init__(self, folder, data, write_tif):
         def read(name):
             with rasterio.open(data / "train" / "saclay_e" / f"{name}.tif") as file:
-                return file.read(window=[(start, start + SIDE + 2 * MARGIN) for start in (0, 100)])
+                return file.read(window=tuple((start, start + SIDE + 2 * MARGIN) for start in (0, 100)))
 
         inner = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
         self.folder, self.write_tif, self.wide_history = folder, write_tif, read("history-1")

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
 
-from msi_fill.arrays.regraph import reloaded_after
+from msi_fill.arrays.regraph import Reloadable
 from msi_fill.bands import Band
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid
@@ -56,7 +56,16 @@ class DaskPixels(ArrayPixels):
     def _chunks(self) -> list[np.ndarray]:
         return [part.to_delayed(optimize_graph=False) for part in self.parts]
 
+    @cached_property
+    def _loads(self) -> dict[Window, Delayed]:
+        return {}
+
     def staged(self, window: Window) -> Delayed:
+        if window not in self._loads:  # every date of a cube that this one helps asks for the same windows
+            self._loads[window] = self._load_task(window)
+        return self._loads[window]
+
+    def _load_task(self, window: Window) -> Delayed:
         chunks, cuts = [], []
         for part, every in zip(self.parts, self._chunks, strict=True):
             rows, row_cuts = _touched(part.chunks[1], window.top, window.bottom)
@@ -68,7 +77,11 @@ class DaskPixels(ArrayPixels):
     def after(self, gate: Any) -> Pixels:
         if np.prod(self.extent.shape) <= _KEPT_PIXELS:
             return self
-        return replace(self, parts=[reloaded_after(part, gate) for part in self.parts])
+        return replace(self, parts=[part.after(gate) for part in self._reloadable])
+
+    @cached_property
+    def _reloadable(self) -> list[Reloadable]:
+        return list(map(Reloadable, self.parts))
 
 
 def _touched(sizes: Sequence[int], start: int, stop: int) -> tuple[slice, list[slice]]:

@@ -4,32 +4,42 @@ from typing import Any
 
 import dask.array as da
 from dask._task_spec import Alias, Task, TaskRef, convert_legacy_graph
-from dask.base import clone_key
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 
-def reloaded_after(array: da.Array, gate: Delayed) -> da.Array:
-    """The same array from tasks of its own, none of which starts before `gate` is done.
+class Reloadable:
+    """`dask.graph_manipulation.bind` is meant for this, but leaves the dependencies of `Task` objects as they were."""
 
-    `dask.graph_manipulation.bind` is meant for this, but leaves the dependencies of `Task` objects as they were.
-    """
-    outputs = list(flatten(array.__dask_keys__()))
-    graph = dict(array.dask.cull(set(outputs)))  # without the other dates that it was sliced from
-    nodes = convert_legacy_graph(graph)
-    # Data that is in the graph already, or on a cluster, stays shared.
-    work = [key for key, node in nodes.items() if isinstance(node, Task | Alias) and key not in node.dependencies]
-    renamed = {key: clone_key(key, gate.key) for key in work}
-    if not all(key in renamed for key in outputs):
-        return array
-    copies = {key: value for key, value in graph.items() if key not in renamed}
-    for key, new in renamed.items():
-        copy = nodes[key].substitute(renamed, key=new)
-        is_first = not any(needed in renamed for needed in nodes[key].dependencies)
-        copies[new] = Task(new, _second, TaskRef(gate.key), copy) if is_first else copy
-    name = clone_key(array.name, gate.key)
-    return da.Array(HighLevelGraph.from_collections(name, copies, [gate]), name, array.chunks, meta=array)
+    def __init__(self, array: da.Array) -> None:
+        self._array = array
+        outputs = set(flatten(array.__dask_keys__()))
+        graph = dict(array.dask.cull(outputs))  # without the other dates that it was sliced from
+        nodes = convert_legacy_graph(graph).items()
+        # Data that is in the graph already, or on a cluster, stays shared.
+        self._work = {key: n for key, n in nodes if isinstance(n, Task | Alias) and key not in n.dependencies}
+        self._data = {key: value for key, value in graph.items() if key not in self._work}
+        self._is_loaded = not outputs <= self._work.keys()
+
+    def after(self, gate: Delayed) -> da.Array:
+        """The same array from tasks of its own, none of which starts before `gate` is done."""
+        if self._is_loaded:
+            return self._array
+        renamed = {key: _renamed(key, gate) for key in self._work}
+        copies = dict(self._data)
+        for key, node in self._work.items():
+            copy = node.substitute(renamed, key=renamed[key])
+            is_first = not any(needed in renamed for needed in node.dependencies)
+            copies[renamed[key]] = Task(renamed[key], _second, TaskRef(gate.key), copy) if is_first else copy
+        name = _renamed(self._array.name, gate)
+        return da.Array(
+            HighLevelGraph.from_collections(name, copies, [gate]), name, self._array.chunks, meta=self._array
+        )
+
+
+def _renamed(key: Any, gate: Delayed) -> Any:
+    return (_renamed(key[0], gate), *key[1:]) if isinstance(key, tuple) else f"{key}-{str(gate.key)[-32:]}"
 
 
 def _second(_: Any, value: Any) -> Any:

@@ -13,7 +13,7 @@ from msi_fill.patch import Image
 from msi_fill.scene import Block, Scene
 
 _LARGEST = 100  # reflectance; beyond it a float's square could overflow
-_MOST_SAMPLES = 100_000
+_SAMPLES_A_PROBE = 4096
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,15 @@ def decide(scene: Scene, probes: Sequence[Block], offset: Any = None) -> Radiome
 
 
 def _samples(scene: Scene, probes: Sequence[Block], padded: bool) -> list[np.ndarray]:
-    """Some of each spectral band's stored numbers that are data."""
-    parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in scene.spectral]
-    step = 1 + sum(probe.values[0].size for probe in probes) // _MOST_SAMPLES
+    """Some of each spectral band's stored numbers that are data, in rising order."""
+    spectral = np.array(scene.spectral)[:, None]
+    parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in spectral]
     for probe in probes:
-        values, valid = probe.values[scene.spectral], probe.valid[scene.spectral]
+        values, valid = (array.reshape(len(array), -1) for array in (probe.values, probe.valid))
+        pixels = np.arange(0, values.shape[1], values.shape[1] // _SAMPLES_A_PROBE | 1)  # odd, to move across rows
+        values, valid = values[spectral, pixels], valid[spectral, pixels]
         if padded:
-            valid = valid & ~padding(values) & (values != 0)
+            valid &= ~padding(values[:, None])[0] & (values != 0)
         for part, band, seen in zip(parts, values, valid, strict=True):
-            part.append(band[seen][::step])
-    return [np.concatenate(part) for part in parts]
+            part.append(band[seen])
+    return [np.sort(np.concatenate(part)) for part in parts]

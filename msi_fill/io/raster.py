@@ -85,17 +85,19 @@ class RasterPixels(Pixels):
         return dataset
 
 
-def subdatasets(path: str, name: str) -> list[str]:
-    """The rasters inside a container that has no bands of its own, such as a netCDF file."""
-    with _reporting(f"{name} {_UNOPENED}"), open_dataset(path) as dataset:
-        return [] if dataset.count else dataset.subdatasets
+class ContainerError(InputError):
+    """The file has no bands of its own. Like a netCDF file, it may hold other rasters."""
+
+    subdatasets: Sequence[str] = ()
 
 
 def open_raster(path: str, name: str) -> Scene:
     """The file as it is: its bands have the names it gives them, which may be empty, and no roles yet."""
     with _reporting(f"{name} {_UNOPENED}"), open_dataset(path) as dataset:
         if not dataset.count:
-            raise InputError(f"{name} holds no raster bands")
+            error = ContainerError(f"{name} holds no raster bands")
+            error.subdatasets = dataset.subdatasets
+            raise error
         if any(kind.startswith("complex") for kind in dataset.dtypes):
             raise InputError(f"{name} holds complex numbers; convert it to amplitude or dB first")
         metadata = Metadata.of(dataset)

@@ -15,7 +15,7 @@ from msi_fill.errors import InputError
 from msi_fill.io import products
 from msi_fill.io.describe import centre_sample, describe, describe_mask
 from msi_fill.io.layers import Painted, only
-from msi_fill.io.raster import open_raster, subdatasets
+from msi_fill.io.raster import ContainerError, open_raster
 from msi_fill.io.warp import at_resolution
 from msi_fill.naming import Location, is_remote, redact
 from msi_fill.scene import Scene
@@ -59,12 +59,13 @@ def input_files(scene: Scene) -> list[Path]:
 def _open(path: Location, resolution: float | None) -> Scene:
     location = _located(path)
     name = re.split(r"[/\\]", redact(location).rstrip("/"))[-1]
-    if product := products.product_at(location):
-        scene = products.open_product(product, resolution)
-    elif inner := subdatasets(location, name):
-        scene = products.open_variables(inner, name, resolution)
-    else:
-        scene = open_raster(location, name)
+    product = products.product_at(location)
+    try:
+        scene = products.open_product(product, resolution) if product else open_raster(location, name)
+    except ContainerError as container:
+        if not container.subdatasets:
+            raise
+        scene = products.open_variables(container.subdatasets, name, resolution)
     return replace(scene, location=redact(location))
 
 

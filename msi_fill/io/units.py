@@ -49,7 +49,7 @@ class Unit:
 
 
 def choose(scene: Scene, samples: Sequence[np.ndarray], offset: float | None) -> tuple[list[Unit], str]:
-    """A unit for each spectral band, and a line that says what was decided. `offset` is the user's, in DN."""
+    """A unit for each spectral band from its sorted samples, and a line that says why. `offset` is the user's, in DN."""
     bands = [scene.bands[index] for index in scene.spectral]
     optical = [index for index, band in enumerate(bands) if band.role]
     optical = optical or [index for index, band in enumerate(bands) if not band.is_radar]
@@ -73,17 +73,19 @@ def _optical(
     tagged = any((band.scale, band.offset) != (1, 0) for band in bands)
     if scene.dtype.itemsize == 1 and not tagged:
         return [Unit(WHITE / 255)] * len(bands), "8-bit picture"
-    declared = [sample * band.scale + band.offset for band, sample in zip(bands, samples, strict=True)]
-    pooled = np.concatenate(declared)
-    low, high = np.percentile(pooled, [2, 90]) if pooled.size else (0, 1 if tagged or scene.dtype.kind == "f" else 5000)
-    named = any(band.role for band in bands)
-    if low > -0.25 and 0.003 < high <= 2 and (tagged or scene.dtype.kind == "f"):
+    pooled = np.concatenate(
+        [sample[::4] * band.scale + band.offset for band, sample in zip(bands, samples, strict=True)]
+    )
+    can_be_fractions, named = tagged or scene.dtype.kind == "f", any(band.role for band in bands)
+    # Upper limits apply to the lower quartile, as anything may lie under the mask.
+    low, quartile, high = np.percentile(pooled if pooled.size else [0.1 if can_be_fractions else 1000], [2, 25, 90])
+    if can_be_fractions and low > -0.25 and high > 0.003 and (high <= 2 or (named and quartile < 1)):
         factor, note = 1.0, "reflectance"
     elif not tagged and named and _is_landsat_counts(scene, low):
         scale, shift = LANDSAT_REFLECTANCE
         bands = [replace(band, scale=scale, offset=shift) for band in bands]
         factor, note = 1.0, "Landsat Collection 2 DN"
-    elif low > -2500 and (60 if named else 300) < high <= 20000:
+    elif low > -2500 and quartile <= 15000 and (high > 60 if named else high - low > 300 or not pooled.size):
         factor, note = DN, "DN / 10000"
     else:
         return [], ""
@@ -94,7 +96,7 @@ def _optical(
         units = [replace(unit, zero=offset * DN / unit.gain) for unit in units]
         note = f"{note.partition(' and ')[0]}, offset {offset:g} as given"
     else:
-        excess, remark = _hidden_offset(scene, bands, _darkest(units, samples, 1))
+        excess, remark = _hidden_offset(scene, bands, _darkest(units, samples, 0.01))
         units = [replace(unit, zero=unit.zero + excess * DN / unit.gain) for unit in units]
         note += remark
     lowest = _darkest(units, samples, 0)
@@ -110,10 +112,10 @@ def _is_landsat_counts(scene: Scene, low: float) -> bool:
     return landsat and low > 6000
 
 
-def _darkest(units: Sequence[Unit], samples: Sequence[np.ndarray], percentile: float) -> list[float]:
+def _darkest(units: Sequence[Unit], samples: Sequence[np.ndarray], share: float) -> list[float]:
     """Each band's dark level, in reflectance; infinite for a band with no data."""
     return [
-        float(np.percentile((sample - unit.zero) * unit.gain, percentile)) if sample.size else np.inf
+        float(sample[int(share * sample.size)] - unit.zero) * unit.gain if sample.size else np.inf
         for unit, sample in zip(units, samples, strict=True)
     ]
 

@@ -40,9 +40,9 @@ def fill_window(
 
     part = (scene.spectral, *outer.within(extent))
     stored = lineup.scene.radiometry.decode(Block(block.values[part], block.valid[part]))
-    outside = survey.near_outside(outer) & ~stored.known.any(axis=0)
+    outside = survey.beyond_footprint(scene, stored, outer)
     around = survey.reasons[0].read(outer)
-    observed = hide_mask(stored, scene, lineup.masked(mask, outer)).hiding(hides_all_bands(around))
+    observed = hide_mask(stored, scene, lineup.masked(mask, outer)).hiding(hides_all_bands(around) | outside)
     observed = observed.select(knowledge.live)
     guides = tuple(
         date.image(histories[index], outer).hiding(found.read(outer) > 0)

@@ -47,7 +47,7 @@ class Cues:
     pixels: np.ndarray  # (y, x)
     table: np.ndarray  # (cue, pixel)
     depth: np.ndarray
-    change: np.ndarray  # how far the nearby clear ground departs from its prediction, in typical residuals
+    change: np.ndarray  # the reflectance by which change at the gap's edge, if it runs on, may make the pixel wrong
     scale: np.ndarray  # a known factor on the error, from the pixel's own bands or from missing guides
 
 

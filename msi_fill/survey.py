@@ -47,17 +47,26 @@ class Survey:
     def gaps(self) -> int:
         return int(self.tally.sum() - self.tally[[Reason.CLEAR, Reason.SUSPECT]].sum())
 
-    def near_outside(self, window: Window) -> np.ndarray:
-        """The pixels in or beside an overview cell that lies outside the footprint."""
+    def beyond_footprint(self, scene: Scene, stored: Image, window: Window) -> np.ndarray:
+        """The blank pixels in or beside an overview cell that lies outside; of a product, all blank pixels."""
+        if scene.nodata_is_outside:
+            return _blank(stored, scene)
         if not self.outside.any():
             return np.zeros(window.shape, bool)
         rows, columns = (np.arange(part.start, part.stop) // self.cell for part in window.within(self.area))
-        return grow(self.outside, 1)[np.ix_(rows, columns)]
+        return grow(self.outside, 1)[np.ix_(rows, columns)] & _blank(stored, scene)
 
 
 def hides_all_bands(reasons: np.ndarray) -> np.ndarray:
     """Nodata and masks are read band by band; these reasons hold for the whole pixel."""
     return (reasons == Reason.CLOUD.value) | (reasons == Reason.SHADOW.value) | (reasons == Reason.FAULTY.value)
+
+
+def _blank(stored: Image, scene: Scene) -> np.ndarray:
+    """The pixels that hold no data. A product's swath ends raggedly, band by band, so there most bands will do."""
+    if scene.nodata_is_outside:
+        return 2 * stored.known.sum(axis=0, dtype=np.uint16) < len(stored.known)
+    return ~stored.known.any(axis=0)
 
 
 def survey_window(
@@ -74,9 +83,11 @@ def survey_window(
     dates = [lineup.scene, *lineup.guides.values()]
     scenes = [scene, *(histories[index] for index in lineup.guides)]
     images = [date.image(source, outer) for date, source in zip(dates, scenes, strict=True)]
+    blanks = [_blank(image, source) for image, source in zip(images, scenes, strict=True)]
+    images = [image.hiding(blank) for image, blank in zip(images, blanks, strict=True)]
+    empty = [sampling.shrink(~blank[core], cell) == 0 for blank in blanks]
     # Where every date is blank there is nothing to fill.
-    blank = np.logical_and.reduce([~image.known.any(axis=0) for image in images]) & (len(images) > 1)
-    empty = [sampling.shrink(image.known[:, *core].any(axis=0), cell) == 0 for image in images]
+    blank = blanks[0] if scene.nodata_is_outside else np.logical_and.reduce(blanks) & (len(images) > 1)
     nodata = ~images[0].seen
     masked = lineup.masked(mask, outer)
     images[0] = hide_mask(images[0], scene, masked)

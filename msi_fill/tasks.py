@@ -1,21 +1,19 @@
 """The engine's steps as Dask tasks: run stage by stage when there is a runner, and left as one graph otherwise."""
 
-import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import cv2
-from dask.delayed import Delayed, delayed
-from threadpoolctl import ThreadpoolController
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, List, Task, TaskRef
 
 from msi_fill.io.layers import Unread
 from msi_fill.progress import track
 from msi_fill.runner import Runner
 from msi_fill.scene import Pixels, Scene
+from msi_fill.threads import one_thread
 from msi_fill.windows import Window
 
 
@@ -32,7 +30,7 @@ class Stages:
 
     def call(self, function: Callable, *args: Any) -> Any:
         """The function's result, or a task that gives it."""
-        return task(function, *args) if self.runner is None else function(*args)
+        return task(function, *args) if self.runner is None else _call(function, *args)
 
     def run(self, function: Callable, *args: Any) -> Any:
         """As `call`, for work that belongs on a worker."""
@@ -43,9 +41,23 @@ class Stages:
 
 
 def task(function: Callable, *args: Any) -> Delayed:
-    """A delayed call. Arguments may be tasks, or lists of them; nothing else is looked into or hashed."""
+    """A delayed call. Arguments may be tasks, or lists of them; nothing else is looked into or hashed.
+
+    `dask.delayed` would optimise and copy the whole graph behind each list of tasks, at every call.
+    """
     name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-    return delayed(_call)(function, *map(_argument, args), dask_key_name=name)
+    needed: dict[Any, Delayed] = {}
+
+    def node(value: Any) -> Any:
+        if isinstance(value, list):
+            return List(*map(node, value))
+        if isinstance(value, Delayed):
+            needed[value.__dask_layers__()] = value  # the chunks of one array share a layer
+            return TaskRef(value.key)
+        return DataNode(None, value)
+
+    call = Task(name, _call, function, *map(node, args))
+    return Delayed(name, HighLevelGraph.from_collections(name, {name: call}, list(needed.values())))
 
 
 def staged(scene: Scene, window: Window) -> Scene | Delayed:
@@ -64,52 +76,6 @@ def _with_pixels(scene: Scene, pixels: Pixels) -> Scene:
     return scene.with_pixels(pixels)
 
 
-class _Opaque:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _argument(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_argument(item) for item in value]
-    return value if isinstance(value, Delayed) else _Opaque(value)
-
-
-def _opened(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_opened(item) for item in value]
-    return value.value if isinstance(value, _Opaque) else value
-
-
 def _call(function: Callable, *args: Any) -> Any:
-    with _ONE_THREAD.held():
-        return function(*map(_opened, args))
-
-
-class _OneThread:
-    """Holds BLAS and OpenCV to one thread while any task runs: tasks are the parallelism, and sums keep their order."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders = 0
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._holders:
-                self._blas = _thread_pools().limit(limits=1, user_api="blas")
-                self._opencv = cv2.getNumThreads()
-                cv2.setNumThreads(1)
-            self._holders += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    self._blas.restore_original_limits()
-                    cv2.setNumThreads(self._opencv)
-
-
-_thread_pools = cache(ThreadpoolController)
-_ONE_THREAD = _OneThread()
+    with one_thread():
+        return function(*args)

@@ -12,7 +12,9 @@ FEWEST, MOST = 30, 16_000  # hidden pixels
 PENALTY = 0.03
 GROWTH = 0.06  # the power of depth by which the bound grows, past the deepest child mask
 FARTHEST = 64  # depth is only seen within a window's halo
-CHANGE, CHANGED_SHARE = 4.0, 0.01  # typical residuals, and the share of the gaps beside such ground
+CHANGE = 1.2  # a margin on the size of a change, which varies within it
+# A change in reflectance earns a warning if it may reach this share of the gaps, or this many of their pixels.
+NOTABLE, NOTABLE_SHARE, NOTABLE_PIXELS = 0.015, 0.25, 8000
 BATCH = 4096
 
 
@@ -71,6 +73,7 @@ class Bound:
 @dataclass(frozen=True)
 class ErrorModel:
     bounds: dict[tuple[bool, ...], Bound]
+    unit: float  # the scene's numbers for a reflectance of 1
     change_touches_gap: bool
 
     def bound(self, cues: Sequence[Cues]) -> np.ndarray:
@@ -78,7 +81,9 @@ class ErrorModel:
         result = np.full(cues[0].pixels.shape, np.nan, np.float32)
         for part in cues:
             if bound := self.bounds.get(part.given):
-                result[part.pixels] = bound(part.table, part.depth, part.scale)
+                result[part.pixels] = np.maximum(
+                    bound(part.table, part.depth, part.scale), CHANGE * self.unit * part.change
+                )
         return result
 
 
@@ -93,7 +98,9 @@ def calibrate(rehearsals: Sequence[Rehearsal], sample: Sample, units: np.ndarray
         hidden = Hidden.of(some, sample, units)
         if len(hidden.depth) >= FEWEST and units[~np.array(given)].any():
             bounds[given] = _fit(hidden)
-    return ErrorModel(bounds, _change_touches_gap(rehearsals)) if bounds else None
+    if not bounds:
+        return None
+    return ErrorModel(bounds, float(np.sqrt(np.square(units[units > 0]).mean())), _change_touches_gap(rehearsals))
 
 
 def quantile(values: np.ndarray, weight: np.ndarray) -> float:
@@ -130,5 +137,6 @@ def _fit(hidden: Hidden) -> Bound:
 
 
 def _change_touches_gap(rehearsals: Sequence[Rehearsal]) -> bool:
-    change = np.concatenate([r.cues.change[~r.hidden[r.cues.pixels] & (r.cues.depth > 2)] for r in rehearsals])
-    return np.count_nonzero(change > CHANGE) > max(CHANGED_SHARE * len(change), 20)
+    change = np.concatenate([r.cues.change[~r.hidden[r.cues.pixels]] for r in rehearsals])
+    folds = len({rehearsal.fold for rehearsal in rehearsals})
+    return np.count_nonzero(change > NOTABLE) > np.clip(NOTABLE_SHARE * len(change), 50 * folds, NOTABLE_PIXELS * folds)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msi_fill.methods.learned import change
 from msi_fill.methods.learned.features import Features, Tile
 from msi_fill.methods.learned.predictor import CUES, Predictor
 from msi_fill.methods.learned.regional import Regional
@@ -25,7 +26,7 @@ class Guess:
     values: np.ndarray
     cues: np.ndarray  # (cue, pixel)
     depth: np.ndarray
-    change: np.ndarray  # the size of what was spread in, in typical residuals
+    change: np.ndarray  # how much the pixel may have changed unseen
     parts: np.ndarray  # (pixel, part): what was spread in, then each predictor's share, along the axes asked for
 
 
@@ -49,12 +50,15 @@ class Filler:
         beside = (slice(None), *np.unravel_index(shore, known.shape))
         residual = (patch.scene.values[beside] - values[beside]).T
         slope = residual - _neighbourly(residual, shore, links)
-        edge = [residual + MOMENTUM * slope, _rms(residual) - self.trust.typical_residual, shares[beside].T]
-        inward = spread(np.column_stack(edge), shore, known, links)
+        drift = self.trust.regional * self.regional.near(beside[1] + patch.window.top, beside[2] + patch.window.left)
+        changed = change.along_shore(residual + drift, beside[1:], self.trust.typical_residual)
+        unrest = _rms(residual) - self.trust.typical_residual
+        edge = np.column_stack([residual + MOMENTUM * slope, unrest, changed, shares[beside].T])
+        inward = spread(edge, shore, known, links)
 
         gap = np.flatnonzero(~known)
         depth, typical = distance_to(known).take(gap), self.trust.typical_residual
-        table, change = np.empty((3 + len(cues), len(gap)), np.float32), _rms(inward[:, :bands])
+        table, carried = np.empty((3 + len(cues), len(gap)), np.float32), _rms(inward[:, :bands])
         brightness, flat = np.empty(len(gap), np.float32), values.reshape(bands, -1)
         for start in range(0, len(gap), BATCH):
             part = slice(start, start + BATCH)
@@ -63,14 +67,14 @@ class Filler:
             for band, found in zip(flat, filled, strict=True):
                 band[gap[part]] = found
             brightness[part] = _rms(filled.T)
-        table[0] = np.log(change + 0.5 * typical)
+        table[0] = np.log(carried + 0.5 * typical)
         table[1] = np.log(np.maximum(inward[:, bands] + typical, 0) + 0.05 * typical)
         table[2] = np.log(brightness + 0.02)
         cues.reshape(len(cues), -1).take(gap, axis=1, out=table[3:], mode="clip")
-        parts = shares.reshape(len(shares), known.size).take(gap, axis=1).T - inward[:, bands + 1 :]
+        parts = shares.reshape(len(shares), known.size).take(gap, axis=1).T - inward[:, bands + 3 :]
         if axes is not None:
             parts = np.column_stack([inward[:, :bands] @ axes, parts])
-        return Guess(values, table, depth, change / typical, parts)
+        return Guess(values, table, depth, change.under_gap(inward[:, bands + 1 : bands + 3], depth), parts)
 
     def _predict(self, window: Window, tiles: Iterable[Tile], axes: np.ndarray | None) -> list[np.ndarray]:
         """(layer, y, x) each: the bands, the predictor's cues, and each predictor's share along the axes."""

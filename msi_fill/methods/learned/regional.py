@@ -34,6 +34,10 @@ class Regional:
                 explained += _blurred(band - explained * weight, sigma) / support
         return Regional(field, area, cell)
 
+    def near(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """(pixel, band), from the nearest cell."""
+        return self.field[:, (rows - self.area.top) // self.cell, (columns - self.area.left) // self.cell].T
+
     def at(self, window: Window) -> np.ndarray:
         """(band, y, x), by bilinear interpolation."""
         (rows, down), (columns, across) = (

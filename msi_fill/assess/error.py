@@ -12,7 +12,7 @@ FEWEST, MOST = 30, 16_000  # hidden pixels
 PENALTY = 0.03
 GROWTH = 0.06  # the power of depth by which the bound grows, past the deepest child mask
 FARTHEST = 64  # depth is only seen within a window's halo
-CHANGE = 1.2  # a margin on the size of a change, which varies within it
+CHANGE = 1.15  # a margin on the size of a change, which varies within it
 # A change in reflectance earns a warning if it may reach this share of the gaps, or this many of their pixels.
 NOTABLE, NOTABLE_SHARE, NOTABLE_PIXELS = 0.015, 0.25, 8000
 BATCH = 4096
@@ -81,7 +81,7 @@ class ErrorModel:
         result = np.full(cues[0].pixels.shape, np.nan, np.float32)
         for part in cues:
             if bound := self.bounds.get(part.given):
-                result[part.pixels] = np.maximum(
+                result[part.pixels] = np.hypot(
                     bound(part.table, part.depth, part.scale), CHANGE * self.unit * part.change
                 )
         return result

@@ -9,12 +9,18 @@ import rasterio
 
 from msi_fill import pool
 from msi_fill.batch import fill_files
+from msi_fill.demo import landscape
 from msi_fill.demo.synthetic import TRANSFORM
 from msi_fill.errors import InputError, UsageError
 from msi_fill.naming import input_names, output_paths, redact
 from msi_fill.options import Options
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
+
+
+@pytest.fixture(scope="module")
+def place():
+    return landscape(48)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ import pytest
 import rasterio
 
 from msi_fill import cli
+from msi_fill.demo import landscape
 from msi_fill.errors import InputError, OutputError
 from msi_fill.files import fill_file
 from msi_fill.io.writer import Writer
@@ -25,19 +26,24 @@ from msi_fill.io.writer import Writer
 NAMES = ["scene_filled.quality.tif", "scene_filled.tif"]
 
 
+@pytest.fixture(scope="module")
+def place():
+    return landscape(48)
+
+
 class Case:
     def __init__(self, tifs, folder):
         self.tifs, self.folder = tifs, folder
         self.inputs = {path: path.read_bytes() for path in vars(tifs).values()}
         self.words = [tifs.scene, "--history", tifs.history, "--mask", tifs.mask, "-o", f"{folder}/"]
-        self.words = [*map(str, self.words), "--method", "linear", "--no-clouds", "--window", "64", "--quiet"]
+        self.words = [*map(str, self.words), "--method", "linear", "--no-clouds", "--window", "32", "--quiet"]
         self.fill()
         self.expected = self.pixels()
         shutil.rmtree(folder)
         folder.mkdir()
 
     def fill(self, **options):
-        options |= {"method": "linear", "no_clouds": True, "window": 64, "quiet": True}
+        options |= {"method": "linear", "no_clouds": True, "window": 32, "quiet": True}
         return fill_file(self.tifs.scene, self.tifs.history, self.tifs.mask, f"{self.folder}/", **options)
 
     def pixels(self):
@@ -138,7 +144,7 @@ def test_a_disk_that_takes_only_part_of_the_output(case, share, threads, logs):
 
 def test_a_full_disk(case, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=100_000))
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10_000))
         with pytest.raises(OutputError, match=os.strerror(errno.ENOSPC)):
             case.fill()
     assert os.listdir(case.folder) == []

@@ -13,17 +13,23 @@ from distributed import Client, LocalCluster
 
 from msi_fill import cluster as cluster_module
 from msi_fill.batch import fill_files
+from msi_fill.demo import landscape
 from msi_fill.errors import MsiFillError
 from msi_fill.files import fill_file
 from msi_fill.io.writer import Writer
 from msi_fill.runner import Runner
 
-QUICK = {"method": "linear", "no_clouds": True, "quiet": True, "window": 32}
+QUICK = {"method": "linear", "no_clouds": True, "quiet": True, "window": 16}
 LOOPBACK = {
     "host": "127.0.0.1",
     "dashboard_address": None,
     "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
 }
+
+
+@pytest.fixture(scope="module")
+def place():
+    return landscape(48)
 
 
 @pytest.fixture(scope="module")

@@ -43,8 +43,11 @@ class Grid:
         area = abs(east[1] * (lats[2] - lats[0]) - east[2] * (lats[1] - lats[0]))
         ground = math.sqrt(area) * METRES_PER_DEGREE
         # Web Mercator's metres are far from true; UTM's are true enough to keep as the round numbers they are.
-        nominal = self._side * self.crs.linear_units_factor[1] if self.crs and self.crs.is_projected else 0
-        return nominal if abs(nominal - ground) < 0.02 * ground else ground
+        return self._map_metres if self._map_metres and abs(self._map_metres - ground) < 0.02 * ground else ground
+
+    @property
+    def _map_metres(self) -> float | None:
+        return self._side * self.crs.linear_units_factor[1] if self.crs and self.crs.is_projected else None
 
     @property
     def _side(self) -> float:
@@ -55,8 +58,7 @@ class Grid:
 
     def at_resolution(self, metres: float) -> "Grid":
         """A grid over the same ground, from the same corner, with pixels of this size."""
-        in_map_units = self.crs and self.crs.is_projected
-        factor = metres / (self._side * self.crs.linear_units_factor[1] if in_map_units else self.pixel_size)
+        factor = metres / (self._map_metres or self.pixel_size)
         if math.isclose(factor, 1, rel_tol=0.01):
             return self
         height, width = (max(1, round(side / factor)) for side in (self.height, self.width))

@@ -52,6 +52,7 @@ class Scene:
     sensor: str = "msi"  # whose band numbers it uses: a key of bands.NUMBERING
     location: str = ""  # the path or URL that it was opened from
     files: tuple[Path, ...] = ()  # the local files that it reads
+    cache_bytes: int = 0  # the decoded strips or JPEG 2000 tiles that a row of windows shares
 
     @property
     def spectral(self) -> list[int]:

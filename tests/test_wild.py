@@ -53,7 +53,7 @@ def test_a_product_fills_and_keeps_its_footprint(tmp_path, wild, product):
         after = file.read()[scene.spectral]
         assert (file.nodata, file.scales[0], file.offsets[0]) == (0, 1e-4, -0.1 if product == CLEAR_SAFE else 0)
     assert (after == before.values)[before.valid].all()
-    np.testing.assert_array_equal(after.all(axis=0), before.valid.any(axis=0))
+    np.testing.assert_array_equal(after.all(axis=0), before.valid.mean(axis=0) >= 0.5)
 
 
 def test_landsat_7s_stripes_are_filled(tmp_path, wild):

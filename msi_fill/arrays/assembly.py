@@ -17,6 +17,7 @@ from msi_fill.arrays.pixels import Stack
 from msi_fill.errors import UsageError
 from msi_fill.grid import Grid
 from msi_fill.io.sources import open_mask, open_scene
+from msi_fill.methods.base import Method
 from msi_fill.options import Options
 from msi_fill.progress import say, track
 from msi_fill.result import QUALITY_LAYERS, Summary
@@ -44,6 +45,7 @@ class Run:
     """One call from Python."""
 
     options: Options
+    method: Method
     runner: Runner | None  # None leaves the work as a graph
 
     @property
@@ -58,13 +60,17 @@ class Run:
             return given.image(self.options.bands, history=True, in_graph=self._in_graph)
         return open_scene(given, bands=self.options.bands, resolution=self.options.resolution, history=True)
 
-    def mask(self, given: Given) -> Scene:
+    def mask(self, given: Given | None) -> Scene | None:
+        if given is None:
+            return None
         return given.mask(self._in_graph) if isinstance(given, Stack) else open_mask(given)
 
     def fill(self, scene: Scene, histories: Sequence[Scene], mask: Scene | None, dates: dict | None = None) -> Result:
         """Fill one date. The dates of a cube share `dates`, and one that can't be filled is no error."""
         in_cube = dates is not None
-        plan = engine.plan(scene, histories, mask, self.options, self.runner, dates=dates, lenient=in_cube)
+        # The bars of dates that run side by side would overwrite one another.
+        options = replace(self.options, quiet=True) if in_cube and self.method.quick else self.options
+        plan = engine.plan(scene, histories, mask, options, self.runner, dates=dates, lenient=in_cube)
         tell = _Teller(self.options.quiet, in_cube)
         return _deferred(plan, scene, tell) if self.runner is None else _computed(plan, scene, self.runner, tell)
 
@@ -76,12 +82,12 @@ def start(keywords: dict[str, Any], lazy: bool) -> Iterator[Run]:
         likely = get_close_matches(unknown[0], known, 1) or known
         raise UsageError(f"fill() has no option {unknown[0]}; try {', '.join(likely)}")
     options = Options(**keywords)
-    methods.build(options.method, options.lift, options.set)  # wrong usage is reported before wrong data
+    method = methods.build(options.method, options.lift, options.set)  # wrong usage is reported before wrong data
     if lazy:
-        yield Run(options, None)
+        yield Run(options, method, None)
     else:
         with start_runner(options) as runner:
-            yield Run(options, runner)
+            yield Run(options, method, runner)
 
 
 def listed(history: Any) -> list[Any]:
@@ -115,7 +121,7 @@ def _computed(plan: engine.Plan, scene: Scene, runner: Runner, tell: _Teller) ->
     quality = np.empty((len(QUALITY_LAYERS), *shape[1:]), np.float32)
     counts = []
     windows = runner.stream(map(plan.task, plan.windows), serial=plan.serial)
-    for filled in track(windows, f"Filling {scene.name}", tell.quiet, len(plan.windows)):
+    for filled in track(windows, f"Filling {scene.name}", tell.quiet or tell.brief, len(plan.windows)):
         part = (slice(None), *filled.window.within())
         values[part], valid[part], quality[part] = filled.values, filled.valid, filled.quality
         counts.append(filled.counts)

@@ -76,7 +76,7 @@ def _histories(given: Any, name: str, scene: Layout, nodata: float | None, run: 
 def _masks(given: Any, scene: Layout, stacks: Sequence[Stack], run: Run) -> list[Scene | None]:
     """A mask for each date."""
     if given is None or is_path(given):
-        return [given and run.mask(given)] * len(stacks)
+        return [run.mask(given)] * len(stacks)
     layout = _layout(given, "mask", scene, prefer=scene.time)
     layers: Sequence[Given] = [_in_band_order(layer, stacks[0]) for layer in layout.stacks()]
     if layout.time is None:

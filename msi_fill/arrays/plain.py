@@ -68,7 +68,7 @@ def fill(
     with start(options, lazy=any(isinstance(s, Stack) and s.is_lazy for s in (own, *others, gaps))) as run:
         scene, histories = at_resolution(run.scene(own), run.options.resolution), list(map(run.history, others))
         check_names(run.options.offset, [scene, *histories])
-        result = run.fill(scene, histories, gaps and run.mask(gaps))
+        result = run.fill(scene, histories, run.mask(gaps))
 
     values = result.values
     if np.ma.isMaskedArray(array):  # what lay under its mask is no data either

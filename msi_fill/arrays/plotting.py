@@ -19,16 +19,17 @@ def plot(filled: Labelled, before: Labelled | None) -> Figure:
             raise UsageError(f"plot() draws one date; choose it first, with .isel({layout.time}=0) or .sel()")
         return plot(filled.squeeze(layout.time), before)
     [stack] = layout.stacks()
-    quality, names, check = None, None, None
+    quality, names, band_rmse = None, None, None
     if all(name in filled.coords for name in carried.COORDINATES):
         layout = Layout.of(filled.persist(), "scene")  # or each panel would run the fill again
         [stack] = layout.stacks()
         layers = [layout.data.coords[name].transpose(layout.y, layout.x).data for name in carried.LAYERS.values()]
         quality, names = np.stack(layers), carried.band_names(filled)
         check = carried.summary(layout.data).self_check  # type: ignore[union-attr]
+        band_rmse = check.band_rmse if check else None
     bands = stack.image(names, history=True, in_graph=False).bands
     earlier = None if before is None else _matching(before, layout)
-    return figure(np.concatenate(stack.parts), quality, bands, before=earlier, band_rmse=check and check.band_rmse)
+    return figure(np.concatenate(stack.parts), quality, bands, before=earlier, band_rmse=band_rmse)
 
 
 def _matching(before: Labelled, filled: Layout) -> Any:

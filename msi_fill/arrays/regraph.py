@@ -33,9 +33,8 @@ class Reloadable:
             is_first = not any(needed in renamed for needed in node.dependencies)
             copies[renamed[key]] = Task(renamed[key], _second, TaskRef(gate.key), copy) if is_first else copy
         name = _renamed(self._array.name, gate)
-        return da.Array(
-            HighLevelGraph.from_collections(name, copies, [gate]), name, self._array.chunks, meta=self._array
-        )
+        graph = HighLevelGraph.from_collections(name, copies, [gate])  # type: ignore[list-item]
+        return da.Array(graph, name, self._array.chunks, meta=self._array)
 
 
 def _renamed(key: Any, gate: Delayed) -> Any:

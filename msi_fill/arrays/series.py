@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from dask.delayed import Delayed
 
-from msi_fill import methods
 from msi_fill.arrays.assembly import Result, Run
 from msi_fill.dates import mask_kind
 from msi_fill.errors import InputError, UsageError
 from msi_fill.gaps import masks
 from msi_fill.io.warp import align
 from msi_fill.order import MOST_HISTORIES
+from msi_fill.progress import track
 from msi_fill.scene import Block, Pixels, Scene
 from msi_fill.tasks import Stages, task
 from msi_fill.windows import Window
@@ -36,11 +36,10 @@ def fill_dates(
 
     if run.runner is None:
         return [fill(index) for index in range(len(scenes))]
-    method = methods.build(run.options.method, run.options.lift, run.options.set)
-    windows = len(scenes[0].grid.window.tiles(run.options.window or method.window))
-    threads = ThreadPoolExecutor(run.runner.scenes_at_once(windows, not method.quick))
+    windows = len(scenes[0].grid.window.tiles(run.options.window or run.method.window))
+    threads = ThreadPoolExecutor(run.runner.scenes_at_once(windows, not run.method.quick))
     try:
-        return list(threads.map(fill, range(len(scenes))))
+        return list(track(threads.map(fill, range(len(scenes))), "Filling dates", run.options.quiet, len(scenes)))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from rasterio._err import CPLE_BaseError
@@ -23,9 +24,9 @@ class GridMap:
     source: Grid
     target: Grid
 
-    def places(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def places(self, columns: Any, rows: Any) -> np.ndarray:
         """(2, ...): the places of these columns and rows of the target."""
-        xs, ys = self.target.transform @ (columns, rows)
+        xs, ys = np.array(self.target.transform @ (columns, rows))
         if self.source.crs != self.target.crs:
             try:
                 xs, ys = np.reshape(transform(self.target.crs, self.source.crs, xs.ravel(), ys.ravel()), (2, *xs.shape))

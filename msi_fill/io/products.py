@@ -123,8 +123,12 @@ def _band_files(rasters: Sequence[str], name: str) -> dict[str, list[str]]:
             files[band].append(member)
     for band, group in files.items():
         if len({re.sub(r"R?\d+m\b", "", member) for member in group}) > 1:
-            raise InputError(f"{name} holds {band} of several scenes ({group[0]}, {group[-1]}); give each a folder")
+            raise InputError(f"{name} holds {band} of several scenes, in {_places(group)}; name the folder of one")
     return files
+
+
+def _places(members: Sequence[str]) -> str:
+    return " and ".join(PurePosixPath(member).parts[0] for member in (members[0], members[-1]))
 
 
 def _best(versions: Sequence[Scene], resolution: float | None) -> Scene:
@@ -167,7 +171,8 @@ def _stack(layers: Sequence[Scene], name: str, resolution: float | None, hint: s
     )
     pixels = Stacked(tuple((layer.pixels, 0) for layer in aligned), dtype)
     files = tuple(file for layer in layers for file in layer.files)
-    return Scene(name, grid, bands, dtype, finest.nodata, pixels, metadata=metadata, sensor=sensor, files=files)
+    scene = Scene(name, grid, bands, dtype, finest.nodata, pixels, metadata=metadata, files=files)
+    return replace(scene, cache_bytes=sum(layer.cache_bytes for layer in layers))
 
 
 def _fits(layer: Scene, dtype: np.dtype) -> bool:

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from msi_fill.scene import Block, Pixels, Scene
 from msi_fill.windows import Window
 
 MOST_OPEN_FILES = 160
+_WINDOW_ROWS = 1200  # with its halo
 _UNOPENED = "is not a raster, or is unreachable, truncated or corrupt"
 _opened: deque[weakref.ref["RasterPixels"]] = deque()
 
@@ -108,7 +110,17 @@ def open_raster(path: str, name: str) -> Scene:
         grid = Grid(dataset.height, dataset.width, dataset.transform, dataset.crs or None)
         pixels = RasterPixels(path, name, dataset.nodatavals, dtype, metadata.has_stored_mask)
         files = tuple(_local_files(dataset))
-        return Scene(name, grid, bands, dtype, dataset.nodata, pixels, metadata=metadata, files=files)
+        scene = Scene(name, grid, bands, dtype, dataset.nodata, pixels, metadata=metadata, files=files)
+        return replace(scene, cache_bytes=_cache_bytes(dataset, dtype))
+
+
+def _cache_bytes(dataset: DatasetReader, dtype: np.dtype) -> int:
+    """Without these in the cache, each strip is decoded once for every window across, and each JP2 tile nine times."""
+    rows, columns = dataset.block_shapes[0]
+    is_jp2 = dataset.driver.startswith("JP2")
+    if columns < dataset.width and not is_jp2:
+        return 0
+    return min(_WINDOW_ROWS + rows * (1 + is_jp2), dataset.height) * dataset.width * dataset.count * dtype.itemsize
 
 
 def _band(band: BandMetadata) -> Band:

@@ -49,7 +49,7 @@ class Unit:
 
 
 def choose(scene: Scene, samples: Sequence[np.ndarray], offset: float | None) -> tuple[list[Unit], str]:
-    """A unit for each spectral band from its sorted samples, and a line that says why. `offset` is the user's, in DN."""
+    """Each spectral band's unit, from its sorted samples, and a line that says why. `offset` is the user's."""
     bands = [scene.bands[index] for index in scene.spectral]
     optical = [index for index, band in enumerate(bands) if band.role]
     optical = optical or [index for index, band in enumerate(bands) if not band.is_radar]

@@ -128,7 +128,7 @@ class Warped(Derived):
 
 def _blend(values: np.ndarray, valid: np.ndarray, places: np.ndarray, box: int) -> np.ndarray:
     """One band at `places`, from its valid pixels alone."""
-    image = values.astype(np.float32)
+    image: np.ndarray = values.astype(np.float32)
     if not valid.all():
         image[~valid] = 0
         size = (2 * box + 3,) * 2  # gaps take the mean of what is valid around them

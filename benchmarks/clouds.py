@@ -20,6 +20,7 @@ from msi_fill.errors import TooCloudyError
 DONORS = ("tropical", "savanna", "lazio")  # scenes whose clouds are pasted
 MISSED = 3  # pixels of a cloud's rim
 SIZE = 256
+QUARTER = np.hypot(*(np.indices((SIZE, SIZE)) - 100)) < SIZE / np.sqrt(4 * np.pi)  # a disc
 
 
 class Bench:
@@ -68,8 +69,7 @@ class Bench:
         for event in EVENTS:
             shares = []
             for case in self.hosts:
-                where = read(case / "gap.tif")[0] > 0
-                scene = paint(read(case / "truth.tif"), BANDS, event, where)
+                scene = paint(read(case / "truth.tif"), BANDS, event, QUARTER)
                 shares.append((self.fill(scene, read(case / "history-1.tif")) != scene).any(axis=0).mean())
             print(f"{event}: at most {max(shares):.2%} of a scene changed, over {len(shares)} places")
 
@@ -90,12 +90,11 @@ class Bench:
         """A history with a cloud on a quarter of it, against the same history with that part cut out."""
         growth, bright = [], []
         overcast = np.pad(read(self.data / "cloudy/overcast/scene.tif"), ((0, 0), (0, SIZE), (0, SIZE)), "symmetric")
-        quarter = np.hypot(*(np.indices((SIZE, SIZE)) - 100)) < SIZE / np.sqrt(4 * np.pi)
-        opacity = np.clip(ndimage.distance_transform_edt(quarter) / 8, 0, 1)
+        opacity = np.clip(ndimage.distance_transform_edt(QUARTER) / 8, 0, 1)
         for case in self.hosts:
             truth, history, gap = (read(case / f"{name}.tif") for name in ("truth", "history-1", "gap"))
             got = self.fill(truth, blend(history, overcast[:, :SIZE, :SIZE], opacity), gap)
-            best = self.fill(truth, history * ~quarter, gap)
+            best = self.fill(truth, history * ~QUARTER, gap)
             filled = (gap[0] > 0) & got.any(axis=0) & best.any(axis=0)
             growth.append(rmse(got, truth, filled) / rmse(best, truth, filled) - 1)
             bright.append(np.mean(got[1][filled] - 500.0 > np.maximum(best[1], truth[1])[filled]))

@@ -18,7 +18,7 @@ BANDS = [Band(MARKUP, "blue"), Band("B03", "green"), Band("B04", "red"), Band("B
 SUMMARY = Summary(
     scene=MARKUP,
     method="linear",
-    settings={"edge-guided.prompt": MARKUP},
+    settings={"edge-guided.prompt": MARKUP, "edge-guided.edge_source": "https://example.org/edges.tif?sig=SECRET"},
     seed=0,
     histories=["past.tif"],
     dropped={"other.tif": "it misses the scene"},
@@ -72,6 +72,12 @@ def test_unnamed_bands_and_a_run_without_estimates_still_get_a_page(filled, coun
     page = page_of(bare, replace(SUMMARY, self_check=None), [Band(str(index)) for index in range(count)])
     assert "No estimate" in page
     assert "no self-check" in page
+
+
+def test_a_links_token_stays_out_of_the_page(filled):
+    page = page_of(filled)
+    assert "edges.tif" in page
+    assert "SECRET" not in page
 
 
 def test_the_figure_draws_the_reports_panels(filled, tmp_path):

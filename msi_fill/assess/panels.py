@@ -59,6 +59,7 @@ class Thumbnails:
         self.before, self.after = np.full((2, len(self.shown), height, width), np.nan, np.float32)
         self.quality = np.zeros((len(QUALITY_LAYERS), height, width), np.float32)
 
+    @np.errstate(over="ignore")  # a nodata value may be the largest float
     def add(self, window: Window, before: Any, after: Any, quality: Any, valid: Any = None) -> None:
         """Take in (band, y, x) arrays, NumPy or Dask. Any but `after` may be None."""
         picked = np.s_[:, -window.top % self.step :: self.step, -window.left % self.step :: self.step]
@@ -134,6 +135,7 @@ def _stretch(values: np.ndarray, balanced: bool) -> tuple[np.ndarray, np.ndarray
     return (dark - 0.1 * span)[:, None, None], span[:, None, None]
 
 
+@np.errstate(over="ignore")
 def _picture(values: np.ndarray, black: np.ndarray, span: np.ndarray) -> np.ndarray:
     # The soft shoulder keeps the texture of clouds, which are several times brighter than the ground.
     tone = 1 - np.exp(-1.25 * np.maximum(np.nan_to_num((values - black) / span), 0))

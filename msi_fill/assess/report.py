@@ -9,10 +9,11 @@ import numpy as np
 
 from msi_fill.assess.panels import Thumbnails, number
 from msi_fill.bands import Band
+from msi_fill.naming import redact
 from msi_fill.result import Filled, Summary
 
 JPEG = [cv2.IMWRITE_JPEG_QUALITY, 82]
-LOSSLESS_PIXELS = 512 * 512
+LOSSLESS_PIXELS = 400 * 400
 
 
 class Report:
@@ -28,7 +29,7 @@ class Report:
     def html(self, summary: Summary) -> str:
         loader = jinja2.PackageLoader("msi_fill.assess", "")
         templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-        templates.filters |= {"address": _address, "number": number}
+        templates.filters |= {"address": _address, "number": number, "redact": redact}
         return templates.get_template("report.html").render(
             summary=summary,
             shape=self.shape,

@@ -69,7 +69,7 @@ def _believed(
     Under a clear sky a bright speck is a new roof and a dark patch a hillside, unless the product's layer flags it.
     """
     clouds, shadows = Blobs(cloud), Blobs(shadow)
-    away = distance_to(_beyond_doubt(clouds, shadows, evidence))
+    away = distance_to(_beyond_doubt(clouds, shadows, evidence, vouched))
     declared = (evidence.layer == Reason.CLOUD) | (evidence.layer == Reason.SHADOW)
 
     def kept(blobs: Blobs, reach: int) -> np.ndarray:
@@ -79,14 +79,14 @@ def _believed(
     return kept(clouds, WEATHER), kept(shadows, LONGEST_SHADOW), away < WEATHER
 
 
-def _beyond_doubt(clouds: Blobs, shadows: Blobs, evidence: Evidence) -> np.ndarray:
+def _beyond_doubt(clouds: Blobs, shadows: Blobs, evidence: Evidence, vouched: np.ndarray) -> np.ndarray:
     seconded = (evidence.cloud >= LIKELY) & (evidence.layer == Reason.CLOUD)
     cast = shadows.only(shadows.touch(evidence.shadow >= SURE) & (shadows.area <= 4 * clouds.area.max()))
     # A small scene shows too little of a cloud for the detector to be certain.
     backed = clouds.touch(distance_to(cast) < WEATHER / 2) | (clouds.area >= cast.size / 8)
     sure_clouds = (
         (clouds.area >= LARGE)
-        | (clouds.sum((evidence.cloud >= CERTAIN) | seconded) >= SPECK)
+        | (clouds.sum((evidence.cloud >= CERTAIN) | seconded) >= np.where(clouds.touch(vouched), SPECK, 2 * SPECK))
         | (clouds.touch(evidence.cloud >= SURE) & backed)
     )
     sure_shadows = shadows.sum(evidence.shadow >= CERTAIN) >= np.maximum(SPECK, shadows.area / 4)

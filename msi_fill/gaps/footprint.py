@@ -27,7 +27,7 @@ def outside(empty: Sequence[np.ndarray], nodata_is_outside: bool) -> np.ndarray:
 
 def _beyond_straight_edges(empty: np.ndarray) -> np.ndarray:
     """A swath edge is a side of the data's convex hull that the data follows. Across a cloud, a side only bridges."""
-    rows, columns = np.indices(empty.shape)
+    rows, columns = np.mgrid[: empty.shape[0], : empty.shape[1]]
     hull = cv2.convexHull(cv2.findNonZero((~empty).view(np.uint8))).reshape(-1, 2).astype(float)
     shore = ~empty & dilate(empty, 1)
     beyond = np.zeros_like(empty)

@@ -17,8 +17,9 @@ WISP_AREA, WISP_REACH = 400, 60
 FEWEST = 30  # pixels in a ring to judge it by
 FAINTEST = 0.002  # reflectance
 STRAYS = 0.15  # the share of clear ground that counts as straying
-EXCESS = 0.15  # the share by which a rim's pixels stray more often
-ODD = 3  # standard deviations
+EXCESS = 0.11  # the share by which a rim's pixels stray more often
+FADED = 0.25  # a rim ends where its excess falls below this share of the first ring's
+ODD = 4  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def find(residual: np.ndarray, distance: np.ndarray) -> Rim | None:
     whitening = _whitening(residual[:, clear] - centre[:, None])
     white = whitening @ (residual - centre[:, None])
     size = np.linalg.norm(white, axis=0)
-    direction = np.median(white[:, ring == 0], axis=1)
+    # Only the way that each pixel strays counts, or restless towns would drown out a rim on calm water.
+    heading = white / np.maximum(size, 1e-9)
+    direction = heading[:, ring == 0].mean(axis=1) - heading[:, clear].mean(axis=1)
     direction /= np.linalg.norm(direction) + 1e-9
     along = direction @ white
 
@@ -56,15 +59,15 @@ def find(residual: np.ndarray, distance: np.ndarray) -> Rim | None:
         return np.bincount(ring, strays)[:WIDEST] / np.maximum(pixels[:WIDEST], 1) - STRAYS
 
     # Haze shifts a rim one way. With shadows among it, the rim only scatters.
-    shifted, scattered = excess(along), excess(size)
+    shifted, scattered = excess(direction @ heading), excess(size)
     luck = 5 / np.sqrt(pixels[0])
-    if max(shifted[0], scattered[0]) < EXCESS + luck:
+    if max(shifted[0], scattered[0] - EXCESS / 2) < EXCESS + luck:
         return None
     strays = np.maximum(shifted, scattered)
     low, middle = np.percentile(along[clear], (16, 50))
     level = max(middle + ODD * (middle - low), np.median(along[ring == 0]) / 2)
     weights = direction @ whitening
-    return Rim(int(np.cumprod(strays > strays[0] / 4).sum()), weights.astype(np.float32), level + weights @ centre)
+    return Rim(int(np.cumprod(strays > FADED * strays[0]).sum()), weights.astype(np.float32), level + weights @ centre)
 
 
 def suspects(rim: Rim, residual: np.ndarray, seen: np.ndarray, distance: np.ndarray) -> np.ndarray:

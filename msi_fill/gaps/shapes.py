@@ -34,7 +34,8 @@ class Blobs:
     """The connected parts of a map. Each measure has one entry a blob, after one for the background."""
 
     def __init__(self, pixels: np.ndarray) -> None:
-        self.count, self.labels = cv2.connectedComponents(pixels.view(np.uint8))
+        self.count, labels = cv2.connectedComponents(pixels.view(np.uint8))
+        self.labels = np.asarray(labels, np.int32)
         self.pixels = pixels
         self._inside = self.labels[pixels]
         self.area = np.bincount(self._inside, minlength=self.count)

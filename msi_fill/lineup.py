@@ -39,7 +39,10 @@ class Match:
 
     @property
     def unrelated(self) -> bool:
-        return self.edges is not None and self.edges < 0.06 and (self.explained or 0) < 0.3
+        if self.edges is None or self.explained is None:
+            return False
+        # Two unrelated landscapes explain some of each other by chance, and so do a small scene's edges.
+        return (self.edges < 0.06 and self.explained < 0.3) or (self.edges < 0.25 and self.explained < 0.01)
 
 
 def hide_mask(image: Image, scene: Scene, masked: np.ndarray | None) -> Image:

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from msi_fill.methods.learned.gaussian import Gaussian
-from msi_fill.methods.learned.guides import completed, joint_statistics
+from msi_fill.methods.learned.guides import bands_of, completed, joint_statistics
+from msi_fill.methods.learned.selection import predicting
 from msi_fill.methods.learned.spread import Links
 from msi_fill.patch import Patch, bounds
 from msi_fill.windows import Window
@@ -29,6 +30,7 @@ class Tile:
 @dataclass(frozen=True)
 class Features:
     joint: Gaussian | None  # None without guides
+    chosen: list[int]  # the guides that predict
     axes: np.ndarray  # principal axes of the values
     tone_axes: np.ndarray  # and of their logarithms
     centre: np.ndarray
@@ -39,14 +41,18 @@ class Features:
     def fit(patches: Sequence[Patch]) -> "Features":
         nothing = np.zeros(0, np.float32)
         if not patches[0].guides:
-            return Features(None, nothing, nothing, nothing, nothing, 1.0)
+            return Features(None, [], nothing, nothing, nothing, nothing, 1.0)
         joint = joint_statistics([patch.guides for patch in patches])
-        # Detail comes above all from the best guides, so that adding a poor one doesn't dilute it.
-        rank = np.concatenate([np.full(len(g.values), (1 + i) ** -0.5) for i, g in enumerate(patches[0].guides)])
-        slope = rank / (np.abs(joint.mean) + DARK)
-        axes = rank[:, None] * _principal(joint.covariance * np.outer(rank, rank), DETAILS)
-        tone_axes = rank[:, None] * _principal(joint.covariance * np.outer(slope, slope), TONES)
-        raw = Features(joint, axes.astype(np.float32), tone_axes.astype(np.float32), nothing, nothing, 1.0)
+        chosen = predicting(patches, joint)
+        parts = [np.r_[bands_of(patches[0].guides, index)] for index in chosen]
+        bands, ranks = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+        covariance = joint.covariance[np.ix_(bands, bands)]
+        slope = 1 / (np.abs(joint.mean[bands]) + DARK)
+        axes, tone_axes = (
+            _principal(covariance, ranks, DETAILS),
+            _principal(covariance * np.outer(slope, slope), ranks, TONES),
+        )
+        raw = Features(joint, chosen, axes, tone_axes, nothing, nothing, 1.0)
         tables, steps = [], []
         for patch in patches[:: 1 + len(patches) // 16]:
             guides, whole = raw.guides(patch), Window(0, 0, *patch.window.shape)
@@ -72,7 +78,7 @@ class Features:
         return {name: slice(int(end) - size, int(end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
     def guides(self, patch: Patch) -> list[np.ndarray]:
-        return completed(patch.guides, self.joint) if self.joint else []
+        return completed(patch.guides, self.joint, self.chosen) if self.joint else []
 
     def tiles(self, patch: Patch, wanted: np.ndarray, links: Links) -> Iterator[Tile]:
         """Standardised features of the wanted pixels. Around them, `links` is weakened where the guides have edges."""
@@ -124,8 +130,12 @@ def _blurred(layers: np.ndarray, size: int, sigma: float) -> np.ndarray:
     return cv2.GaussianBlur(layers.reshape(-1, layers.shape[2]), (size, size), sigma).reshape(layers.shape)
 
 
-def _principal(covariance: np.ndarray, count: int) -> np.ndarray:
-    return np.linalg.eigh(covariance)[1][:, ::-1][:, :count]
+def _principal(covariance: np.ndarray, ranks: np.ndarray, count: int) -> np.ndarray:
+    """Axes in which a guide counts by its rank, not its contrast: a snowy date would drown the others."""
+    variance = np.bincount(ranks, covariance.diagonal()) + 1e-12
+    weight = np.sqrt(variance[0] / variance[ranks] / (1 + ranks))
+    axes = np.linalg.eigh(covariance * np.outer(weight, weight))[1][:, ::-1][:, :count]
+    return (weight[:, None] * axes).astype(np.float32)
 
 
 def _steps(tone: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,30 +13,35 @@ SAMPLE = 12_000
 
 def joint_statistics(places: Sequence[Sequence[Image]]) -> Gaussian:
     """Of all the guides' bands together, given the guides of several places."""
-    step = 1 + int(np.sqrt(sum(guides[0].known[0].size for guides in places) / SAMPLE))
-    parts = []
-    for guides in places:
-        pixels = np.zeros(guides[0].known.shape[1:], bool)
-        pixels[::step, ::step] = True
-        parts.append(_pixels(guides, pixels))
+    samples = sparse_pixels([guides[0] for guides in places])
+    parts = [gathered(guides, pixels) for guides, pixels in zip(places, samples, strict=True)]
     return Gaussian.fit(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
-def completed(guides: Sequence[Image], joint: Gaussian) -> list[np.ndarray]:
-    """Each guide's (band, y, x) values. A hole takes what the other guides imply, and meets its edge with no seam."""
-    results, start = [], 0
-    for guide in guides:
-        own = slice(start, start := start + len(guide.values))
+def sparse_pixels(images: Sequence[Image]) -> list[np.ndarray]:
+    """For each image, a grid of its pixels. Together they are enough for a covariance."""
+    step = 1 + int(np.sqrt(sum(image.seen.size for image in images) / SAMPLE))
+    grids = [np.zeros_like(image.seen) for image in images]
+    for grid in grids:
+        grid[::step, ::step] = True
+    return grids
+
+
+def completed(guides: Sequence[Image], joint: Gaussian, wanted: Sequence[int]) -> list[np.ndarray]:
+    """The wanted guides' (band, y, x) values. A hole takes what the other guides imply, and meets its edge with no seam."""
+    results = []
+    for index in wanted:
+        guide, own = guides[index], bands_of(guides, index)
         hole = ~guide.seen
         if not hole.any():
             results.append(guide.values)
             continue
         shore = grow(hole, 1) & ~hole
-        values, known = _pixels(guides, shore)
+        values, known = gathered(guides, shore)
         known[:, own] = False
         misfit = (values - joint.complete(values, known))[:, own]
         seam = spread(misfit, np.flatnonzero(shore), ~hole, Links.even(hole.shape))
-        values, known = _pixels(guides, hole)
+        values, known = gathered(guides, hole)
         blind = ~known[:, own].any(axis=1, keepdims=True)
         result = guide.values.copy()
         result[:, hole] = (joint.complete(values, known)[:, own] + blind * seam).T
@@ -44,10 +49,16 @@ def completed(guides: Sequence[Image], joint: Gaussian) -> list[np.ndarray]:
     return results
 
 
-def _pixels(guides: Sequence[Image], pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def bands_of(guides: Sequence[Image], index: int) -> slice:
+    start = sum(len(guide.values) for guide in guides[:index])
+    return slice(start, start + len(guides[index].values))
+
+
+def gathered(guides: Sequence[Image], pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(pixel, band) values and validity of all the guides side by side."""
     at = np.flatnonzero(pixels)
 
-    def gathered(layers: list[np.ndarray]) -> np.ndarray:
+    def taken(layers: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([layer.reshape(len(layer), -1).take(at, axis=1) for layer in layers]).T.copy()
 
-    return gathered([guide.values for guide in guides]), gathered([guide.known for guide in guides])
+    return taken([guide.values for guide in guides]), taken([guide.known for guide in guides])

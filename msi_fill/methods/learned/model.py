@@ -114,6 +114,6 @@ def _with_complete_pixels(sample: Sample) -> Sample:
 
     def whole(patch: Patch) -> Patch:
         known = np.repeat([patch.scene.known.any(axis=0)], len(patch.scene.known), axis=0)
-        return patch.with_scene(Image(completed([patch.scene], joint)[0], known, patch.scene.roles))
+        return patch.with_scene(Image(completed([patch.scene], joint, [0])[0], known, patch.scene.roles))
 
     return replace(sample, patches=list(map(whole, sample.patches)), folds=())

@@ -18,6 +18,7 @@ from msi_fill.windows import Window
 
 PROBE = 256
 PROBES_A_SIDE = 3
+RIM = 64
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,18 @@ def probe_windows(area: Window) -> list[Window]:
     return [Window(top, left, top + PROBE, left + PROBE).clipped(area) for top, left in corners]
 
 
+def _rim_windows(area: Window) -> list[Window]:
+    """Small windows in the corners and mid-edges, where all that a swath's sliver covers may lie."""
+    if max(area.shape) <= PROBES_A_SIDE * PROBE:
+        return []
+    tops, lefts = (np.linspace(low, high - RIM, 3).astype(int).tolist() for low, high in (area[::2], area[1::2]))
+    return [Window(top, left, top + RIM, left + RIM).clipped(area) for top in tops for left in lefts]
+
+
 def study(scene: Scene, area: Window, offset: Any, look_for_clouds: bool, stages: Stages) -> Any:
     """The scene's Date, or a task that gives it."""
-    probes = stages.each("probing", [task(_read, staged(scene, window), window) for window in probe_windows(area)])
+    windows = probe_windows(area) + _rim_windows(area)
+    probes = stages.each("probing", [task(_read, staged(scene, window), window) for window in windows])
     radiometry = stages.call(decide, scene.with_pixels(Unread()), probes, offset)
     if not (look_for_clouds and screening.can_look(scene)):
         return stages.call(Date, scene.name, radiometry, None)

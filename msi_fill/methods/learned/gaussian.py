@@ -17,6 +17,9 @@ class Gaussian:
         centred = (values - mean) * known
         if known.all():
             return Gaussian(mean, centred.T @ centred / max(len(values), 1))
+        whole = known.all(axis=1)
+        if np.count_nonzero(whole) > max(20 * len(mean), len(values) / 4):
+            return Gaussian.fit(values[whole], known[whole])
         # Covariances taken pair by pair needn't fit together; a few rounds of imputing make them do so.
         counts = known.T.astype(float) @ known
         variances, axes = np.linalg.eigh(centred.T @ centred / np.maximum(counts, 1))
@@ -43,7 +46,7 @@ class Gaussian:
     def _condition(self, values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Also the covariance that is left, summed over the pixels."""
         completed, unsure = values.copy(), np.zeros_like(self.covariance)
-        ridge = np.diag(1e-4 * self.covariance.diagonal() + 1e-12)
+        ridge = np.diag(1e-5 * self.covariance.diagonal() + 1e-12)
         mean = self.mean.astype(np.float32)
         for rows in _by_pattern(known):
             have = known[rows[0]]

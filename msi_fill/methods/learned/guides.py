@@ -28,7 +28,7 @@ def sparse_pixels(images: Sequence[Image]) -> list[np.ndarray]:
 
 
 def completed(guides: Sequence[Image], joint: Gaussian, wanted: Sequence[int]) -> list[np.ndarray]:
-    """The wanted guides' (band, y, x) values. A hole takes what the other guides imply, and meets its edge with no seam."""
+    """The wanted guides' (band, y, x) values. A hole takes what the others imply, and meets its edge with no seam."""
     results = []
     for index in wanted:
         guide, own = guides[index], bands_of(guides, index)

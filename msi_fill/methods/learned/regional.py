@@ -9,7 +9,7 @@ import numpy as np
 from msi_fill.windows import Window
 
 FINEST = 64  # pixels; spreading deals with anything smaller
-DOUBT = 0.25  # a neighbourhood that is this clear is half believed
+DOUBT = 0.25  # the finest neighbourhood is half believed when this clear; wider ones hold more pixels
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Regional:
         while cell < FINEST // 2:
             left, weight, cell = _halved(left), _halved(weight[None])[0], 2 * cell
         field = np.zeros_like(left)
-        sigmas = [FINEST / cell * 4**power for power in range(4)]
+        sigmas = [FINEST / cell * 2**power for power in range(6)]
         for sigma in reversed([sigma for sigma in sigmas if sigma < max(weight.shape) / 2]):
             inside = _blurred(np.ones_like(weight), sigma)
-            support = _blurred(weight, sigma) + DOUBT * inside
+            support = _blurred(weight, sigma) + DOUBT * sigmas[0] / sigma * inside
             for explained, band in zip(field, left, strict=True):
                 explained += _blurred(band - explained * weight, sigma) / support
         return Regional(field, area, cell)

@@ -10,6 +10,7 @@ import pytest
 import rasterio
 import rioxarray
 import xarray as xr
+from distributed import Client, LocalCluster
 
 import msi_fill
 from msi_fill.arrays import pixels
@@ -101,6 +102,27 @@ def test_a_large_lazy_date_is_loaded_afresh_for_each_pass(place, expected, monke
     lazy = scene.msi.fill(labelled(place.history).chunk(), place.mask, **QUICK)
     np.testing.assert_array_equal(lazy, expected)
     assert len(loads) == 2 * 3
+
+
+def test_halos_cut_from_a_second_load_give_the_same_pixels(place, monkeypatch):
+    monkeypatch.setattr(pixels, "_KEPT_PIXELS", 0)
+    scene = labelled(place.scene).isel(band=[1, 2, 3, 7]).to_dataset("band")
+    lazy = (
+        scene.chunk(x=50, y=90).assign(B02=scene.B02.chunk(x=7)).msi.fill(place.history, place.mask, window=16, **QUICK)
+    )
+    assert any(str(key).startswith("strip") for key in lazy.__dask_graph__())
+    xr.testing.assert_equal(lazy.compute(), scene.msi.fill(place.history, place.mask, window=16, **QUICK))
+
+
+def test_a_cluster_gives_the_same_pixels_from_persisted_or_local_arrays(place, expected, monkeypatch):
+    monkeypatch.setattr(pixels, "_KEPT_PIXELS", 0)
+    scene, history = labelled(place.scene), labelled(place.history)
+    local = {"n_workers": 1, "processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(**local) as cluster, Client(cluster):
+        lazy = scene.chunk(x=48).persist().msi.fill(history.chunk().persist() + 0, place.mask, **QUICK)
+        np.testing.assert_array_equal(lazy, expected)
+        sent = scene.msi.fill(history, place.mask, scheduler=cluster.scheduler_address, **QUICK)
+    assert sent.chunks is None and (sent.values == expected).all()
 
 
 def test_labels_and_encoding_are_kept_and_the_result_can_be_saved(tmp_path, place, write_tif):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from affine import Affine
 
-from msi_fill.arrays.pixels import Stack
+from msi_fill.arrays.stack import Stack
 from msi_fill.bands import Band
 from msi_fill.demo import BANDS
 from msi_fill.errors import UsageError
@@ -54,6 +54,12 @@ def test_every_encoding_gives_the_same_reflectance_and_comes_back(place, bands, 
     assert image.values.dtype == np.float32 and image.known.all() and radiometry.calibrated
     np.testing.assert_allclose(image.values, place.truth[bands] / 10000, atol=1e-6)
     np.testing.assert_allclose(radiometry.encode(image.values), stored, rtol=1e-6, atol=1e-7)
+
+
+def test_negative_surface_reflectance_does_not_hide_the_offset(place):
+    values = np.delete(place.truth, 10, axis=0) + 1000
+    values[:2, :20] = 700
+    np.testing.assert_allclose(decoded(values)[1].values[:2, :20], -0.03, atol=1e-6)
 
 
 def test_landsat_counts_are_told_from_reflectance_times_10000(place):

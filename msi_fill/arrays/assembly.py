@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 
 from msi_fill import engine, methods
-from msi_fill.arrays.pixels import Stack
+from msi_fill.arrays.stack import Stack
 from msi_fill.errors import UsageError
 from msi_fill.grid import Grid
 from msi_fill.io.sources import open_mask, open_scene

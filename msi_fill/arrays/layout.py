@@ -11,7 +11,7 @@ import xarray as xr
 
 from msi_fill import bands as naming
 from msi_fill.arrays.georeference import Labelled, grid_of
-from msi_fill.arrays.pixels import Stack
+from msi_fill.arrays.stack import Stack
 from msi_fill.bands import Band
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid

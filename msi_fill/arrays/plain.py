@@ -11,7 +11,7 @@ from affine import Affine
 from dask.delayed import Delayed
 
 from msi_fill.arrays.assembly import Given, error_ratios, is_path, listed, start
-from msi_fill.arrays.pixels import Stack
+from msi_fill.arrays.stack import Stack
 from msi_fill.bands import Band
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid

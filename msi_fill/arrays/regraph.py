@@ -22,23 +22,24 @@ class Reloadable:
         self._data = {key: value for key, value in graph.items() if key not in self._work}
         self._is_loaded = not outputs <= self._work.keys()
 
-    def after(self, gate: Delayed) -> da.Array:
-        """The same array from tasks of its own, none of which starts before `gate` is done."""
+    def after(self, gate: Delayed, label: str) -> da.Array:
+        """The same array from tasks that are `label`'s own, none of which starts before `gate` is done."""
         if self._is_loaded:
             return self._array
-        renamed = {key: _renamed(key, gate) for key in self._work}
+        suffix = f"{label}-{str(gate.key)[-32:]}"
+        renamed = {key: _renamed(key, suffix) for key in self._work}
         copies = dict(self._data)
         for key, node in self._work.items():
             copy = node.substitute(renamed, key=renamed[key])
             is_first = not any(needed in renamed for needed in node.dependencies)
             copies[renamed[key]] = Task(renamed[key], _second, TaskRef(gate.key), copy) if is_first else copy
-        name = _renamed(self._array.name, gate)
+        name = _renamed(self._array.name, suffix)
         graph = HighLevelGraph.from_collections(name, copies, [gate])  # type: ignore[list-item]
         return da.Array(graph, name, self._array.chunks, meta=self._array)
 
 
-def _renamed(key: Any, gate: Delayed) -> Any:
-    return (_renamed(key[0], gate), *key[1:]) if isinstance(key, tuple) else f"{key}-{str(gate.key)[-32:]}"
+def _renamed(key: Any, suffix: str) -> Any:
+    return (_renamed(key[0], suffix), *key[1:]) if isinstance(key, tuple) else f"{key}-{suffix}"
 
 
 def _second(_: Any, value: Any) -> Any:

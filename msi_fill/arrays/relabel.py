@@ -11,7 +11,7 @@ from msi_fill.arrays import carried
 from msi_fill.arrays.assembly import Result
 from msi_fill.arrays.georeference import Labelled, on_grid
 from msi_fill.arrays.layout import Layout, turned
-from msi_fill.arrays.pixels import Stack
+from msi_fill.arrays.stack import Stack
 from msi_fill.io.validity import to_stored
 from msi_fill.scene import Scene
 

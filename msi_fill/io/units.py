@@ -134,7 +134,9 @@ def _hidden_offset(scene: Scene, bands: Sequence[Band], darkest: Sequence[float]
         return -BASELINE_OFFSET, f", but 0.1 too low (darkest {dark * DN:.2f}): an offset was removed twice"
     if any(band.offset for band in bands):
         return 0, ""
-    if dark < 850:
+    # Atmospheric correction can push some bands of water and shade well below zero, but hardly ever green.
+    green = min((level / DN for band, level in zip(bands, darkest, strict=True) if band.role == "green"), default=0)
+    if dark < (500 if scene.level == "l2a" and green >= BASELINE_OFFSET else 850):
         return 0, ", no offset"
     if "cirrus" in roles and dark >= 990:
         return BASELINE_OFFSET, f", less the +1000 offset (darkest {dark:.0f})"

@@ -145,7 +145,7 @@ def sort_key(band: Band) -> tuple[bool, int, str]:
 def split_names(names: str | Sequence[str]) -> list[str]:
     """Names as typed: a list, or one string with commas."""
     listed = names.split(",") if isinstance(names, str) else names
-    return [str(name).strip() for name in listed if str(name).strip()]
+    return [str(name).strip() for name in listed if name and str(name).strip()]
 
 
 def select(bands: Sequence[Band], names: str | Sequence[str]) -> list[int]:

@@ -108,7 +108,7 @@ def test_halos_cut_from_a_second_load_give_the_same_pixels(place, monkeypatch):
     monkeypatch.setattr(pixels, "_KEPT_PIXELS", 0)
     scene = labelled(place.scene).isel(band=[1, 2, 3, 7]).to_dataset("band")
     lazy = (
-        scene.chunk(x=50, y=90).assign(B02=scene.B02.chunk(x=7)).msi.fill(place.history, place.mask, window=16, **QUICK)
+        scene.chunk(x=75, y=20).assign(B08=scene.B08.chunk(x=7)).msi.fill(place.history, place.mask, window=16, **QUICK)
     )
     assert any(str(key).startswith("strip") for key in lazy.__dask_graph__())
     xr.testing.assert_equal(lazy.compute(), scene.msi.fill(place.history, place.mask, window=16, **QUICK))

@@ -103,8 +103,8 @@ class Case:
 
     def fill(self, row: Row, device: str) -> Path:
         options = row.options
-        key = repr([methods.all_settings(options["method"], options.get("lift"), options["set"]), row.rgb_known])
-        key += options["method"]
+        settings = methods.all_settings(options["method"], options.get("lift"), options["set"])
+        key = repr([options["method"], settings, row.rgb_known])
         if key not in self.done:
             history = sorted(self.folder.glob("history-*.tif"))
             output = self.scratch / f"{row.name}.tif"
@@ -178,7 +178,7 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         cases = [Case(found[name], keep or Path(scratch)) for name in only or found]
         for title, listed, rgb_only in map(TABLES.get, tables):
-            click.echo(f"\n{title}. Means over {len(cases)} cases.\n\n| Method | {' | '.join(COLUMNS)} |")
+            click.echo(f"\n{title}. Cases averaged: {len(cases)}.\n\n| Method | {' | '.join(COLUMNS)} |")
             click.echo("|---" * (len(COLUMNS) + 1) + "|")
             for row in (row for row in listed() if not rows or row.name in rows):
                 try:

@@ -71,6 +71,14 @@ def test_it_carries_a_pattern_into_a_gap_even_above_white():
     assert rmse(found[gap], truth[gap]) < 0.08
 
 
+def test_standardised_bands_are_fitted_alike_whatever_their_level_and_gain():
+    gain = np.float32([1, 2, 4])[:, None, None]
+    plain, changed = (patch_of(image(values, GAP)) for values in (ground(), ground() * gain + 0.25))
+    for standardise in (True, False):
+        method = Dip(steps=1, standardise=standardise)
+        assert np.allclose(filled(method, changed), filled(method, plain) * gain + 0.25, atol=1e-4) == standardise
+
+
 def test_the_history_is_used_unless_turned_off():
     one, other = (patch_of(image(ground(), GAP), image(ground(seed=seed))) for seed in (1, 2))
     assert not np.array_equal(filled(Dip(steps=3), one), filled(Dip(steps=3), other))

@@ -64,7 +64,7 @@ class AdaFillFit:
         child = child_mask(parent, max(self.side, min(MASK_SIDE, max(parent.shape))), rng)
         child = child[self._square_around(child)]
         if self.settings.flips:
-            crop = np.flip(crop, [axis for axis in (1, 2) if rng.random() < 0.5])
+            crop = np.flip(crop, tuple(axis for axis in (1, 2) if rng.random() < 0.5))
         cut = crop.copy()
         cut[:HOLES, child] = 1
         cut[HOLES] = child  # the real gaps stay white, but unmarked, as in the paper

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import diffusers
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -19,10 +20,6 @@ from msi_fill.methods.papers.images import padded
 
 if TYPE_CHECKING:
     from msi_fill.methods.papers.diffusion import SdInpaint
-
-# They warn about things that we choose on purpose, such as having no safety checker to black out results.
-for library in (diffusers, transformers):
-    library.utils.logging.set_verbosity_error()
 
 MULTIPLE = 64  # of the sides, for the edge detector and for the UNet's halvings
 TIMING_SIDE = 128
@@ -138,8 +135,7 @@ def _load(stage: str, sources: tuple[tuple[str, str], ...], device: str, precisi
     on, dtype = fitting.pick_device(device), getattr(torch, precision)
     if offload and on.type == "cpu":
         raise UsageError(f"{stage}.offload moves models on and off a GPU, and this run is on the CPU")
-    for library in (diffusers, transformers):
-        library.utils.logging.disable_progress_bar()
+    _hush()
     tags = {"device": str(on), "precision": precision}
     loaded: dict[str, Any] = {}
     for key, source in reversed(sources):  # the inpainting model last, as it is built around the ControlNet
@@ -160,6 +156,14 @@ def _load(stage: str, sources: tuple[tuple[str, str], ...], device: str, precisi
     else:
         pipeline.to(on)
     return Painter(pipeline, loaded.get("hed"), on, tags)
+
+
+def _hush() -> None:
+    """The libraries warn of each retry, and of what we choose on purpose, such as having no safety checker."""
+    huggingface_hub.logging.set_verbosity_error()
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
 
 
 def _detector(stage: str, name: str) -> Any:

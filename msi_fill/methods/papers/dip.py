@@ -13,12 +13,16 @@ from msi_fill.patch import Image, Patch
 # Nothing ties down a band that a window hardly sees, so there a strip of the scene's clear ground is fitted as well.
 LEAST_KNOWN = 0.02
 STRIP_ROWS = 64
+LEAST_SPREAD = 0.005  # reflectance; a flatter band is mostly noise
 
 
 @dataclass(frozen=True)
 class Dip(Method):
     steps: int = field(default=4000, metadata={"help": "gradient steps for each window"})
     rate: float = field(default=0.02, metadata={"help": "Adam's learning rate"})
+    standardise: bool = field(
+        default=True, metadata={"help": "centre and scale each band; false divides by 0.4, as the authors' code does"}
+    )
     history: bool | None = field(
         default=None, metadata={"help": "fit the history's bands too; unless set, Direct-DIP does and the lift doesn't"}
     )
@@ -72,9 +76,17 @@ class DipModel(Model):
         if patch.scene.known.mean(axis=(1, 2)).min() < LEAST_KNOWN:
             values, known = _above(values, self.strip.values), _above(known, self.strip.known)
         rng = self.context.rng("dip", tuple(map(int, patch.window)))
-        fit = DipFit(values / WHITE, known, self.settings.rate, rng, self.context.device)
+        centre, scale = _standard(values, known) if self.settings.standardise else (0, WHITE)
+        fit = DipFit((values - centre) / scale, known, self.settings.rate, rng, self.context.device)
         bands, rows, _ = patch.scene.values.shape
-        return Estimate(fit.run(self.settings.steps, self.context)[:bands, :rows] * WHITE)
+        return Estimate((fit.run(self.settings.steps, self.context) * scale + centre)[:bands, :rows])
+
+
+def _standard(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each band's centre and scale. In reflectance RGB varies so little that the fit would all but ignore it."""
+    masked = np.ma.array(values, mask=~known)
+    centre, spread = (np.float32(moment(axis=(1, 2), keepdims=True).filled(0)) for moment in (masked.mean, masked.std))
+    return centre, 3 * np.maximum(spread, LEAST_SPREAD)
 
 
 def _above(image: np.ndarray, strip: np.ndarray) -> np.ndarray:

@@ -146,17 +146,18 @@ class FastDip(nn.Module):
         super().__init__()
         grid = coordinates(shape).to(network.head.weight.dtype)
         self.grid = nn.Buffer(grid.contiguous(memory_format=torch.channels_last))
-        self.down = network.down.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.down: Any = network.down
+        self.down.to(memory_format=torch.channels_last)
         self.head = network.head
         self.up = nn.Sequential()
-        self.places = np.arange(shape[0] * shape[1] // MULTIPLE**2).reshape(shape[0] // MULTIPLE, -1)
+        self.places: np.ndarray = np.arange(shape[0] * shape[1] // MULTIPLE**2).reshape(shape[0] // MULTIPLE, -1)
         for stage in network.up:
             fast = FastUpStage(stage, self.places)  # type: ignore[arg-type]
             self.up.append(fast)
             self.places = fast.wide.places
 
     def forward(self) -> torch.Tensor:
-        x = self.grid
+        x: torch.Tensor = self.grid
         for layer in self.down:
             convolution = layer.convolution
             x = _activated(functional.conv2d(x, convolution.weight, None, convolution.stride, 1), layer.norm)

@@ -60,9 +60,13 @@ def loading(stage: str, key: str, source: str) -> Iterator[None]:
     except (MsiFillError, MemoryError):
         raise
     except Exception as error:  # the hub client, pickle, safetensors and torch each have their own
-        fetch = f"online, run `hf download {source} --local-dir FOLDER`, then pass --set {stage}.{key}=FOLDER"
-        remedy = "download it again" if _folder(source) else fetch
-        raise InputError(f"can't load {source} ({_gist(error)}); {remedy}") from error
+        if _folder(source):
+            raise InputError(f"can't load {source} ({_gist(error)}); download it again") from error
+        wanted = f"{source} {KEY_FILES[key]}" if key == "hed" else source  # its repository holds many other models
+        raise InputError(
+            f"can't get {source} from the hub or its cache ({type(error).__name__}); where the hub can be reached, "
+            f"run `hf download {wanted} --local-dir FOLDER`, then pass --set {stage}.{key}=FOLDER"
+        ) from error
 
 
 def _gist(error: Exception) -> str:

@@ -64,7 +64,7 @@ class FileJob:
 
     def run(self) -> Outcome:
         start, destination = time.perf_counter(), self.destination
-        with claim(destination.output) as stage, bounded_cache(self.inputs.files()):
+        with claim(destination.output) as stage, bounded_cache(self.inputs.scenes()):
             record, summary = self._make(stage)
         return Outcome(
             self.inputs.location,

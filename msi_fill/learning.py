@@ -57,7 +57,7 @@ def _refusal(order: Order, lineup: Lineup, survey: Survey, sample: Sample) -> Ms
             "it has no nodata, and clouds can't be looked for without blue, green, red and near-infrared bands; "
             "name the bands with --bands, or give the gaps with --mask"
         )
-    if order.placed_by_shape and not lineup.guides and UNRELATED in lineup.dropped.values():
+    if survey.gaps and order.placed_by_shape and not lineup.guides and UNRELATED in lineup.dropped.values():
         return InputError(f"nothing in {', '.join(lineup.dropped)} matches it; a history must show the same place")
     ground = survey.tally.sum() * (1 - survey.outside.mean())
     clear = survey.known.max() / max(ground, 1)

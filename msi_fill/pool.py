@@ -34,8 +34,8 @@ class Inputs:
         mask = fingerprint(self.mask) if self.mask else None
         return Recipe(fingerprint(self.scene), mask, list(self.fingerprints.values()), option_digests(options, cog))
 
-    def files(self) -> list[Path]:
-        return [path for scene in (self.scene, *self.histories, self.mask) if scene for path in input_files(scene)]
+    def scenes(self) -> list[Scene]:
+        return [scene for scene in (self.scene, *self.histories, self.mask) if scene]
 
 
 def is_by_product(location: str) -> bool:

@@ -8,6 +8,7 @@ from msi_fill.patch import Patch, distance_to
 
 SHARE = 0.2  # of the clear pixels, in each fold
 FEWEST_CLEAR = 100
+MANY_PATCHES = 8
 
 
 def folds(sample: Sample, count: int, rng: np.random.Generator) -> list[list[np.ndarray]]:
@@ -15,9 +16,11 @@ def folds(sample: Sample, count: int, rng: np.random.Generator) -> list[list[np.
     clear = [patch.scene.seen for patch in sample.patches]
     if not count or sum(map(np.count_nonzero, clear)) < FEWEST_CLEAR:
         return []
+    many = len(clear) >= MANY_PATCHES
+    count = min(count, 2) if many else count  # they give examples enough, and each fold's network runs on every gap
     deep = sample.depths[1:][DEPTH_STEPS >= 12].sum() / max(sample.depths.sum(), 1)
     # With many patches, hiding one whole stands for the middle of a wide cloud.
-    whole = rng.permutation(len(clear))[: round(len(clear) * count * SHARE * deep / 2)] if len(clear) >= 8 else []
+    whole = rng.permutation(len(clear))[: round(len(clear) * count * SHARE * deep / 2)] if many else []
     masks = [_shapes(patch, count, deep, rng) for patch in sample.patches]
     for turn, index in enumerate(whole):
         masks[index] = [clear[index] & (fold == turn % count) for fold in range(count)]

@@ -45,7 +45,9 @@ class Radiometry:
 
     def decode(self, block: Block) -> Image:
         """The block's bands are the scene's spectral ones."""
-        known = block.valid & ~padding(block.values) if self.padded else block.valid.copy()
+        known = block.valid.copy()
+        if self.padded and (padded := padding(block.values)).any():
+            known &= ~padded
         values = np.empty(block.values.shape, np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             for stored, band, seen, unit in zip(block.values, values, known, self.units, strict=True):

@@ -59,4 +59,7 @@ def _edges(image: Image) -> tuple[np.ndarray, np.ndarray]:
     seen = cv2.erode(image.seen.view(np.uint8), np.ones((3, 3), np.uint8)).astype(np.float32)
     strength = strength**0.25 * seen
     local = cv2.blur(strength, (9, 9)) / np.maximum(cv2.blur(seen, (9, 9)), 1e-3)
-    return (strength - local) * seen, seen > 0
+    edges = (strength - local) * seen
+    # The outline of a flood or of snow, in one date alone, mustn't outweigh all the others.
+    limit = 1.5 * np.median(np.abs(edges[seen > 0][::7])) if seen.any() else 0
+    return np.clip(edges, -limit, limit), seen > 0

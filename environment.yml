@@ -21,7 +21,6 @@ dependencies:
   - rasterio>=1.4
   - rioxarray>=0.18
   - safetensors>=0.4
-  - scikit-image>=0.24
   - scipy>=1.14
   - threadpoolctl>=3.5
   - torchvision # the build that fits this PyTorch; pip's would not

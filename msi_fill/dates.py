@@ -41,7 +41,7 @@ class Date:
         )
 
     def cloud_evidence(self, window: Window) -> np.ndarray | None:
-        return self.evidence and self.evidence.read(window.moved(*self.shift))
+        return None if self.evidence is None else self.evidence.read(window.moved(*self.shift))
 
 
 def probe_windows(area: Window) -> list[Window]:

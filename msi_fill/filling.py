@@ -91,7 +91,7 @@ def _source(patch: Patch, observed: Image, reach: int | None) -> np.ndarray:
     helped = patch.guided
     source = np.where(helped, np.uint8(Source.OTHER_DATE), np.uint8(Source.SCENE_ALONE))
     if reach is not None and not helped.all():
-        source[~helped & (distance_to(observed.known.any(axis=0)) > reach)] = Source.EMPTY
+        source[~helped & (distance_to(observed.glimpsed) > reach)] = Source.EMPTY
     return source
 
 
@@ -99,6 +99,10 @@ def _placed(layer: np.ndarray, there: tuple[slice, slice], core: Window) -> np.n
     whole = np.full((len(layer), *core.shape), np.nan, np.float32)
     whole[:, *there] = layer
     return whole
+
+
+def _count(pixels: np.ndarray) -> int:
+    return int(np.count_nonzero(pixels))
 
 
 class _Canvas:
@@ -130,11 +134,9 @@ class _Canvas:
     def finish(self, order: Order, core: Window, layers: dict[str, np.ndarray]) -> Filled:
         empty = self.source == Source.EMPTY.value
         filled = np.where(empty, np.uint8(0), self.reasons)
-        counts = Counter({name: np.count_nonzero(filled == Reason[name.upper()].value) for name in GAP_REASONS})
-        outside = np.count_nonzero(self.reasons == Reason.OUTSIDE.value)
-        counts.update(
-            filled=counts.total(), pixels=empty.size, outside=outside, empty=np.count_nonzero(empty) - outside
-        )
+        counts = Counter({name: _count(filled == Reason[name.upper()].value) for name in GAP_REASONS})
+        outside = _count(self.reasons == Reason.OUTSIDE.value)
+        counts.update(filled=counts.total(), pixels=empty.size, outside=outside, empty=_count(empty) - outside)
         quality = np.stack([self.source, self.error, self.reasons], dtype=np.float32)
         kept = slice(None) if order.bands == list(range(len(self.values))) else order.bands
         window = core.moved(-order.output.top, -order.output.left)

@@ -47,7 +47,7 @@ def learn(order: Order, lineup: Lineup, survey: Survey, sample: Sample) -> Knowl
     units = (np.array(order.written) / np.abs(lineup.scene.radiometry.scale))[live]  # 0 for bands that aren't written
     errors = calibrate(learned.rehearsals, sample, units)
     names = list(compress(order.spectral_names, live))
-    check = errors and self_check(learned.rehearsals, sample, errors, units, names)
+    check = self_check(learned.rehearsals, sample, errors, units, names) if errors else None
     return Knowledge(live, learned.model, errors, check, learned.tags)
 
 

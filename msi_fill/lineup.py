@@ -75,7 +75,7 @@ def choose(scene: Date, mask_kind: Any, matches: Sequence[Match], dropped: dict[
     related = [index for index, found in enumerate(matches) if not found.unrelated]
     # On a par, the earlier in the list wins: callers put the nearest dates first.
     waiting = sorted(related, key=lambda index: 0.002 * index - (matches[index].explained or 0))
-    ranked, chosen = list(waiting), []
+    ranked, chosen = list(waiting), list[int]()
     views = np.zeros(len(matches[0].covers) if matches else 0)
     while waiting and len(chosen) < MOST_GUIDES:
         worth = [

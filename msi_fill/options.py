@@ -31,7 +31,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("workers", 1), ("window", 16)):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and value >= least):
+            if value is not None and not (isinstance(value, Integral) and int(value) >= least):
                 raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
         for name in ("max_error", "resolution"):
             value = getattr(self, name)

@@ -49,7 +49,12 @@ class Image:
     @cached_property
     def seen(self) -> np.ndarray:
         """(y, x): every band is known."""
-        return self.known.all(axis=0)
+        return np.asarray(self.known.all(axis=0))
+
+    @cached_property
+    def glimpsed(self) -> np.ndarray:
+        """(y, x): some band is known."""
+        return np.asarray(self.known.any(axis=0))
 
     def crop(self, rows: slice, columns: slice) -> "Image":
         return Image(self.values[:, rows, columns], self.known[:, rows, columns], self.roles)

@@ -32,7 +32,7 @@ def shrink(layer: np.ndarray, cell: int) -> np.ndarray:
 
 def overview(patch: Patch, cell: int) -> Patch:
     # Where the scene is clear, all dates are averaged over the same pixels, so that they can be compared.
-    clear = patch.scene.known.any(axis=0)
+    clear = patch.scene.glimpsed
     cloudy = cv2.resize(
         (shrink(clear, cell) == 0).view(np.uint8), None, fx=cell, fy=cell, interpolation=cv2.INTER_NEAREST
     )[: clear.shape[0], : clear.shape[1]].view(bool)
@@ -72,7 +72,7 @@ def pick(patch: Patch, area: Window, windows: int, rng: np.random.Generator) -> 
 
 def count_patterns(image: Image) -> Counter[tuple[bool, ...]]:
     """How often each set of known bands occurs, among the gap pixels."""
-    blank = ~image.known.any(axis=0)
+    blank = ~image.glimpsed
     partial = ~blank & ~image.seen
     found = Counter({(False,) * len(image.known): np.count_nonzero(blank)})
     if not partial.any():
@@ -90,5 +90,5 @@ def common(patterns: Counter[tuple[bool, ...]]) -> list[tuple[bool, ...]]:
 
 def _complete(image: Image) -> np.ndarray:
     """The pixels that have every band that occurs here at all."""
-    present = image.known.any(axis=(1, 2))
-    return image.seen if present.all() or not present.any() else image.known[present].all(axis=0)
+    present = np.asarray(image.known.any(axis=(1, 2)))
+    return image.seen if present.all() or not present.any() else image.select(present).seen

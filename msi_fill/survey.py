@@ -66,7 +66,7 @@ def _blank(stored: Image, scene: Scene) -> np.ndarray:
     """The pixels that hold no data. A product's swath ends raggedly, band by band, so there most bands will do."""
     if scene.nodata_is_outside:
         return 2 * stored.known.sum(axis=0, dtype=np.uint16) < len(stored.known)
-    return ~stored.known.any(axis=0)
+    return ~stored.glimpsed
 
 
 def survey_window(
@@ -91,7 +91,7 @@ def survey_window(
     nodata = ~images[0].seen
     masked = lineup.masked(mask, outer)
     images[0] = hide_mask(images[0], scene, masked)
-    masked = None if masked is None else masked.any(axis=0)
+    masked = None if masked is None else np.asarray(masked.any(axis=0))
 
     evidence = [date.cloud_evidence(outer) for date in dates]
     reasons = screening.screen(images, evidence, masked, scene.grid.pixel_size)

@@ -46,7 +46,7 @@ def task(function: Callable, *args: Any) -> Delayed:
     `dask.delayed` would optimise and copy the whole graph behind each list of tasks, at every call.
     """
     name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-    needed: dict[Any, Delayed] = {}
+    needed: dict[Any, Any] = {}
 
     def node(value: Any) -> Any:
         if isinstance(value, list):

@@ -20,7 +20,7 @@ def folds(sample: Sample, count: int, rng: np.random.Generator) -> list[list[np.
     count = min(count, 2) if many else count  # they give examples enough, and each fold's network runs on every gap
     deep = sample.depths[1:][DEPTH_STEPS >= 12].sum() / max(sample.depths.sum(), 1)
     # With many patches, hiding one whole stands for the middle of a wide cloud.
-    whole = rng.permutation(len(clear))[: round(len(clear) * count * SHARE * deep / 2)] if many else []
+    whole = rng.permutation(len(clear))[: round(len(clear) * count * SHARE * deep / 2)] if many else np.arange(0)
     masks = [_shapes(patch, count, deep, rng) for patch in sample.patches]
     for turn, index in enumerate(whole):
         masks[index] = [clear[index] & (fold == turn % count) for fold in range(count)]

@@ -37,13 +37,14 @@ def self_check(
     def mean(values: np.ndarray, depth: np.ndarray) -> float:
         return float(np.average(values, weights=sample.depth_weights(depth)))
 
+    scored = [names[band] for band in bands.tolist()]
     return SelfCheck(
         rmse=float(np.sqrt(squared.mean())),
         ssim=mean(ssim, depth),
         paste_rmse=mean(paste_squared, paste_depth) ** 0.5 if len(paste_depth) else None,
         paste_ssim=mean(paste_ssim, depth) if len(paste_depth) else None,
-        band_rmse={names[band]: float(np.sqrt(value)) for band, value in zip(bands, squared, strict=True)},
-        band_error_ratio={names[band]: ratio for band, ratio in zip(bands, ratios, strict=True)},
+        band_rmse=dict(zip(scored, np.sqrt(squared).tolist(), strict=True)),
+        band_error_ratio=dict(zip(scored, ratios, strict=True)),
     )
 
 

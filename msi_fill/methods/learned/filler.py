@@ -47,13 +47,13 @@ class Filler:
         known, bands = patch.scene.seen, len(self.mean)
         values, cues, shares = self._predict(patch.window, tiles, axes)
         shore = np.flatnonzero(known & grow(~known, SHORE)).astype(np.int32)
-        beside = (slice(None), *np.unravel_index(shore, known.shape))
-        residual = (patch.scene.values[beside] - values[beside]).T
+        rows, columns = np.divmod(shore, known.shape[1])
+        residual = (patch.scene.values[:, rows, columns] - values[:, rows, columns]).T
         slope = residual - _neighbourly(residual, shore, links)
-        drift = self.trust.regional * self.regional.near(beside[1] + patch.window.top, beside[2] + patch.window.left)
-        changed = change.along_shore(residual + drift, beside[1:], self.trust.typical_residual)
+        drift = self.trust.regional * self.regional.near(rows + patch.window.top, columns + patch.window.left)
+        changed = change.along_shore(residual + drift, (rows, columns), self.trust.typical_residual)
         unrest = _rms(residual) - self.trust.typical_residual
-        edge = np.column_stack([residual + MOMENTUM * slope, unrest, changed, shares[beside].T])
+        edge = np.column_stack([residual + MOMENTUM * slope, unrest, changed, shares[:, rows, columns].T])
         inward = spread(edge, shore, known, links)
 
         gap = np.flatnonzero(~known)

@@ -47,7 +47,8 @@ def fit(sample: Sample, trainer: Trainer | None, context: Context) -> Fit:
 
     def rehearse(index: int) -> tuple[tuple[Member, ...], list[Guess | None]]:
         usable, hidden = (folds[index], sample.folds[index]) if folds else (examples.usable, ())
-        own, members = ridges[index] if folds else ridge, ()
+        own = ridges[index] if folds else ridge
+        members: tuple[Member, ...] = ()
         if trainer:
             share = RIDGE_SHARES[index % len(RIDGE_SHARES)]
             targets = examples.targets - learner.mean - share * own(examples.inputs.T).T
@@ -85,7 +86,7 @@ class _Learner:
         predictor = Predictor(ridge, members, loudness, self.features.kinds, self.low, self.high)
         rows = _thinned(usable)
         opinions, trust = predictor(self.examples.inputs[rows].T.copy()), Trust(0.0)
-        residual = self.examples.targets[rows] - trust.blend(opinions.ridge, opinions.correction, np.float32(0)).T
+        residual = self.examples.targets[rows] - trust.blend(opinions.ridge, opinions.correction, 0.0).T
         mean = residual.mean(axis=0)
         residual -= mean
         trust = Trust(float(np.median(np.sqrt(np.square(residual).mean(axis=1)))) + 1e-5)

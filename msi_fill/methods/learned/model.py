@@ -32,7 +32,7 @@ class Specialist:
         variance = np.ones(np.count_nonzero(pixels), np.float32)
         if view.guides and not view.guided.all():
             variance[~view.guided[pixels]] = self.unguided
-        partial = pixels & view.scene.known.any(axis=0)
+        partial = pixels & view.scene.glimpsed
         if partial.any():
             # A pixel's known bands show its residual, and bands' residuals go together.
             known, residual = view.scene.known[:, partial].T, view.scene.values[:, partial] - guess.values[:, partial]
@@ -108,12 +108,12 @@ def _with_complete_pixels(sample: Sample) -> Sample:
     """Where hardly any pixel has all its bands, complete each from those it has, to have something to learn from."""
     scenes = [patch.scene for patch in sample.patches]
     complete = sum(np.count_nonzero(scene.seen) for scene in scenes)
-    if complete >= min(FEWEST_COMPLETE, sum(np.count_nonzero(scene.known.any(axis=0)) for scene in scenes) / 2):
+    if complete >= min(FEWEST_COMPLETE, sum(np.count_nonzero(scene.glimpsed) for scene in scenes) / 2):
         return sample
     joint = joint_statistics([[scene] for scene in scenes])
 
     def whole(patch: Patch) -> Patch:
-        known = np.repeat([patch.scene.known.any(axis=0)], len(patch.scene.known), axis=0)
+        known = np.repeat([patch.scene.glimpsed], len(patch.scene.known), axis=0)
         return patch.with_scene(Image(completed([patch.scene], joint, [0])[0], known, patch.scene.roles))
 
     return replace(sample, patches=list(map(whole, sample.patches)), folds=())

@@ -16,7 +16,7 @@ class Trust:
     regional: float = 0.8
     carried: np.ndarray = field(default_factory=lambda: np.array([1, 1, 1, 0.95, 0.7], np.float32))
 
-    def blend(self, ridge: np.ndarray, correction: np.ndarray, regional: np.ndarray) -> np.ndarray:
+    def blend(self, ridge: np.ndarray, correction: np.ndarray, regional: np.ndarray | float) -> np.ndarray:
         return self.ridge * ridge + self.correction * correction + self.regional * regional
 
     def at_depth(self, depth: np.ndarray) -> np.ndarray:

@@ -85,7 +85,8 @@ class DipModel(Model):
 def _standard(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each band's centre and scale. In reflectance RGB varies so little that the fit would all but ignore it."""
     masked = np.ma.array(values, mask=~known)
-    centre, spread = (np.float32(moment(axis=(1, 2), keepdims=True).filled(0)) for moment in (masked.mean, masked.std))
+    moments = [moment(axis=(1, 2), keepdims=True).filled(0) for moment in (masked.mean, masked.std)]
+    centre, spread = np.array(moments, np.float32)
     return centre, 3 * np.maximum(spread, LEAST_SPREAD)
 
 

@@ -155,7 +155,7 @@ RESAMPLED = {
 
 @pytest.mark.parametrize("form", [*SAVED, *RESAMPLED])
 def test_each_form_scores_like_the_clean_one(case, form, record_property):
-    record_property("ratio", ratio := (SAVED | RESAMPLED)[form](case))
+    record_property("ratio", ratio := float((SAVED | RESAMPLED)[form](case)))
     assert ratio <= (1.03 if form in SAVED else 1.10)
 
 

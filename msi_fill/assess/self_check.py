@@ -25,8 +25,9 @@ def self_check(
     hidden = Hidden.of(rehearsals, sample, units)
     bands = np.flatnonzero(~np.array(given) & (units > 0))
     bound = errors.bounds[given](hidden.table, hidden.depth, hidden.scale) + 1e-12
-    squared = np.average(np.square(hidden.errors[:, bands]), axis=0, weights=hidden.weight)
-    squared *= _difficulty(rehearsals, sample, errors.bounds[given]) / np.average(bound**2, weights=hidden.weight)
+    # The bound already allows for depth. Weighting by depth too would let the few deepest child masks decide.
+    harder = _difficulty(rehearsals, sample, errors.bounds[given]) / np.square(bound).mean()
+    squared = harder * np.square(hidden.errors[:, bands]).mean(axis=0)
     ratios = [quantile(np.abs(hidden.errors[::3, band]) / bound[::3], hidden.weight[::3]) for band in bands]
 
     depth, ssim, paste_ssim = _joined(

@@ -25,6 +25,7 @@ RIM = 64
 class Date:
     name: str
     radiometry: Radiometry
+    darkest: float  # blue reflectance
     evidence: PackedMap | None  # None when no clouds were looked for
     shift: tuple[int, int] = (0, 0)  # the scene's pixel (0, 0) shows at this row and column
 
@@ -67,15 +68,17 @@ def study(scene: Scene, area: Window, offset: Any, look_for_clouds: bool, stages
     """The scene's Date, or a task that gives it."""
     windows = probe_windows(area) + _rim_windows(area)
     probes = stages.each("probing", [task(_read, staged(scene, window), window) for window in windows])
-    radiometry = stages.call(decide, scene.with_pixels(Unread()), probes, offset)
+    described = scene.with_pixels(Unread())
+    radiometry = stages.call(decide, described, probes, offset)
+    darkest = stages.call(screening.darkest_blue, described, radiometry, probes)
     if not (look_for_clouds and screening.can_look(scene)):
-        return stages.call(Date, scene.name, radiometry, None)
+        return stages.call(Date, scene.name, radiometry, darkest, None)
     side, halo = screening.look_size(scene.grid)
-    scene = after(scene, radiometry)
+    scene = after(scene, darkest)
     pairs = [(core, core.grown(halo).clipped(scene.grid.window)) for core in area.tiles(side)]
     looks = [task(_look, staged(scene, outer), radiometry, core, outer) for core, outer in pairs]
     evidence = stages.call(PackedMap.join, stages.each("finding clouds", looks))
-    return stages.call(Date, scene.name, radiometry, evidence)
+    return stages.call(Date, scene.name, radiometry, darkest, evidence)
 
 
 def mask_kind(mask: Scene, area: Window, stages: Stages) -> Any:

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from msi_fill.gaps import clouds, detector, masks, rim, shapes
+from msi_fill.gaps import clouds, detector, masks, rim, shapes, veil
 from msi_fill.gaps.evidence import Evidence, steps
 from msi_fill.gaps.testimony import FEWEST, Witness
 from msi_fill.grid import Grid
 from msi_fill.io.radiometry import Radiometry
 from msi_fill.methods import witness
 from msi_fill.patch import Image, Reason, distance_to
-from msi_fill.scene import Scene
+from msi_fill.scene import Block, Scene
 from msi_fill.windows import Window
 
 CHIPS_A_SIDE = 3
@@ -54,18 +54,33 @@ def look(scene: Scene, radiometry: Radiometry, window: Window) -> np.ndarray:
     return Evidence(cloud, shadow, layer).pack()
 
 
+def darkest_blue(scene: Scene, radiometry: Radiometry, probes: Sequence[Block]) -> float:
+    """The reflectance of the darkest ground in the probes, which is nearly all the air's own light."""
+    if "blue" not in radiometry.roles:
+        return 0.0
+    band = radiometry.roles.index("blue")
+    part = (scene.spectral[band : band + 1], slice(None, None, 2), slice(None, None, 2))
+    images = [radiometry.select([band]).decode(Block(probe.values[part], probe.valid[part])) for probe in probes]
+    blue = np.concatenate([image.values[image.known & (image.values != 0)] for image in images])
+    return float(np.percentile(blue, 1)) if blue.size else 0.0
+
+
 def flagged(evidence: np.ndarray) -> np.ndarray:
     """The pixels that look like gaps before any witness is heard."""
     return Evidence.unpack(evidence).flagged
 
 
 def screen(
-    images: Sequence[Image], evidence: Sequence[np.ndarray | None], masked: np.ndarray | None, pixel_size: float
+    images: Sequence[Image],
+    evidence: Sequence[np.ndarray | None],
+    darkest: Sequence[float],
+    masked: np.ndarray | None,
+    pixel_size: float,
 ) -> list[np.ndarray]:
     """A uint8 (y, x) `Reason` map for the scene and for each guide. A date without evidence gets no clouds."""
     reasons = [np.zeros(images[0].values.shape[1:], np.uint8) for _ in images]
     if any(codes is not None for codes in evidence):
-        for date, verdict in _verdicts(images, evidence, pixel_size):
+        for date, verdict in _verdicts(images, evidence, darkest, pixel_size):
             reasons[date] = verdict
     # Clouds are often cut out beforehand and saved as nodata, which is a mask too.
     gap = ~images[0].known.max(axis=0) if masked is None else masked
@@ -75,7 +90,7 @@ def screen(
 
 
 def _verdicts(
-    images: Sequence[Image], evidence: Sequence[np.ndarray | None], pixel_size: float
+    images: Sequence[Image], evidence: Sequence[np.ndarray | None], darkest: Sequence[float], pixel_size: float
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The `Reason` maps of the dates in which something is flagged."""
     height, width = images[0].values.shape[1:]
@@ -86,9 +101,12 @@ def _verdicts(
     own = {date: Evidence.unpack(shapes.resize_codes(codes, cells)) for date, codes in packed.items()}
     # Losing some of a history's ground costs less than missing one of its clouds.
     own |= {date: clouds.with_glare(small[date], own[date]) for date in own if date > 0}
+    views = [veil.View(image, clouds.unflagged(image, own.get(d)), darkest[d]) for d, image in enumerate(small)]
+    veils = {d: veil.find(views[d], (views[:d] + views[d + 1 :])[:MOST_WITNESSES], own[d]) for d in own}
+    own = {date: own[date].with_cloud(veils[date]) for date in own}
     clear = [clouds.unflagged(image, own.get(date)) for date, image in enumerate(small)]
     for date in (date for date in own if own[date].flagged.any()):
-        verdict = clouds.judge(small[date], own[date], _witnesses(date, small, clear), scale * pixel_size)
+        verdict = clouds.judge(small[date], own[date], veils[date], _witnesses(date, small, clear), scale * pixel_size)
         clear[date] = small[date].seen & (verdict == Reason.CLEAR)
         verdict = shapes.resize_codes(verdict, (height, width))
         verdict[Evidence.unpack(packed[date]).layer == Reason.NODATA] = Reason.NODATA

@@ -94,7 +94,7 @@ def survey_window(
     masked = None if masked is None else np.asarray(masked.any(axis=0))
 
     evidence = [date.cloud_evidence(outer) for date in dates]
-    reasons = screening.screen(images, evidence, masked, scene.grid.pixel_size)
+    reasons = screening.screen(images, evidence, [date.darkest for date in dates], masked, scene.grid.pixel_size)
     if masked is not None:
         reasons[0][masked] = Reason.CLEAR  # so that a mask on some bands leaves the others known
     images = [

@@ -36,9 +36,9 @@ def clouded(values, opacity):
     return blend(values, CLOUD[:, None, None], opacity)
 
 
-def screen(dates, seen, masked=None):
+def screen(dates, seen, masked=None, darkest=None):
     images = [image(values, masked is not None and not index and masked) for index, values in enumerate(dates)]
-    return screening.screen(images, seen, masked, 10)
+    return screening.screen(images, seen, darkest or [0] * len(dates), masked, 10)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,18 @@ def test_haze_shade_and_puffs_that_the_detector_missed_are_found(ground):
     assert (reasons[halo | puff] == Reason.CLOUD).mean() > 0.97
     assert (reasons[shade & ~disc(90, 90, 41)] == Reason.SHADOW).mean() > 0.9
     assert (reasons[~ndimage.binary_dilation(halo | shade | puff, iterations=10)] == Reason.CLEAR).mean() > 0.98
+
+
+@pytest.mark.parametrize(("opacity", "flagged"), [(0.15, disc(90, 90, 60)), (1, NOWHERE)])
+def test_a_cloud_over_the_whole_window_is_not_taken_for_the_days_air(ground, opacity, flagged):
+    reasons, _ = screen([clouded(ground.truth, opacity * ~NOWHERE), ground.history], [evidence(flagged), evidence()])
+    assert (reasons == Reason.CLOUD).mean() > 0.97
+
+
+def test_air_that_the_whole_date_shares_is_no_cloud(ground):
+    cloud = disc(90, 90, 25)
+    dates, seen = [clouded(ground.truth + 700, cloud), ground.history], [evidence(cloud), evidence()]
+    assert screen(dates, seen, darkest=[0.14, 0.07])[0][~disc(90, 90, 45)].mean() < 0.02
 
 
 @pytest.mark.parametrize("flagged", [(True, False), (False, True), (True, True)])
@@ -132,7 +144,7 @@ def test_any_input_gets_a_verdict(height, width, bands, pixel_size, seed):
     dates = [Image(rng.random(shape, np.float32) * (seed % 3), np.stack([~some()] * bands), roles) for _ in range(3)]
     seen = [rng.integers(256, size=shape[1:], dtype=np.uint8) * some(), None, some() * np.uint8(CERTAIN)]
     with np.errstate(all="raise", under="ignore"):
-        reasons = screening.screen(dates, seen, some() if seed % 2 else None, pixel_size)
+        reasons = screening.screen(dates, seen, [0] * len(dates), some() if seed % 2 else None, pixel_size)
     assert [(r.shape, r.dtype) for r in reasons] == [(shape[1:], np.uint8)] * 3
     assert not reasons[1].any()
 

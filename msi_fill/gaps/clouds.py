@@ -4,7 +4,6 @@ Works on cells of 20 m, or the scene's pixels if those are larger. Distances and
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -37,11 +36,13 @@ def with_glare(image: Image, evidence: Evidence) -> Evidence:
         return evidence
     white &= (band["blue"] > 0.85 * band["red"]) & (band["blue"] > 2 * np.percentile(band["blue"][image.seen], 10))
     blobs = Blobs(white & ~lookalikes.snow(image))
-    return replace(evidence, cloud=np.maximum(evidence.cloud, blobs.only(blobs.area >= LARGE) * np.uint8(LIKELY)))
+    return evidence.with_cloud(blobs.only(blobs.area >= LARGE))
 
 
-def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness], cell_metres: float) -> np.ndarray:
-    """Each cell's `Reason`."""
+def judge(
+    image: Image, evidence: Evidence, veils: np.ndarray, witnesses: Sequence[Witness], cell_metres: float
+) -> np.ndarray:
+    """Each cell's `Reason`. No witness can clear the `veils`."""
     snow = lookalikes.snow(image)
     cloud = (evidence.cloud >= LIKELY) | (evidence.layer == Reason.CLOUD)
     cloud &= ~dilate(snow, 2) | (evidence.cloud >= CERTAIN)
@@ -53,7 +54,7 @@ def judge(image: Image, evidence: Evidence, witnesses: Sequence[Witness], cell_m
 
     heard = testimony.hear(image, witnesses, clear)
     changed = lookalikes.flooded_or_burnt(image, heard.departure.expected, heard.vouched)
-    cloud = heard.upheld(cloud, heard.departure.haze)
+    cloud = heard.upheld(cloud, heard.departure.haze) | veils
     shadow = heard.upheld(shadow & ~changed, heard.departure.shade)
     cloud, shadow, weather = _believed(cloud, shadow, evidence, heard.vouched, cell_metres)
     if cloud.any() or shadow.any():

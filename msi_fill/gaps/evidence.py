@@ -1,6 +1,6 @@
 """What one date alone says about its clouds, packed into a byte a pixel so that a whole tile's is small."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -25,6 +25,9 @@ class Evidence:
 
     def pack(self) -> np.ndarray:
         return self.cloud | self.shadow << 3 | self.layer << 6
+
+    def with_cloud(self, pixels: np.ndarray) -> "Evidence":
+        return replace(self, cloud=np.maximum(self.cloud, pixels * np.uint8(LIKELY)))
 
     @property
     def flagged(self) -> np.ndarray:

@@ -30,14 +30,14 @@ class View:
 
 
 def find(view: View, others: Sequence[View], evidence: Evidence) -> np.ndarray:
-    """The areas that are whiter than in every date that sees them, if a large part of each is thick or flagged."""
+    """The large areas that are whiter than in every date that sees them, and touch a large thick or flagged one."""
     others = [other for other in others if set(BANDS) <= set(other.image.roles) & set(view.image.roles)]
     if not others:
         return np.zeros_like(view.clear)
     gain = np.minimum.reduce([np.where(other.clear, _whitening(view, other), np.inf) for other in others])
     gain[np.isinf(gain)] = 0
-    blobs = Blobs(gain > THIN)
-    return blobs.only(blobs.sum((evidence.cloud >= LIKELY) | (gain > THICK)) >= LARGE)
+    blobs, cores = Blobs(gain > THIN), Blobs((evidence.cloud >= LIKELY) | (gain > THICK))
+    return blobs.only((blobs.area >= LARGE) & blobs.touch(cores.only(cores.area >= LARGE)))
 
 
 def _whitening(view: View, other: View) -> np.ndarray:

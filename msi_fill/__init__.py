@@ -9,8 +9,8 @@ from msi_fill.errors import FitError, InputError, MsiFillError, OutputError, Too
 
 if TYPE_CHECKING:
     from msi_fill.arrays.plain import Quality, fill
-    from msi_fill.batch import fill_files
-    from msi_fill.files import fill_file
+    from msi_fill.files.batch import fill_files
+    from msi_fill.files.single import fill_file
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `msi-fill --help` loads no numerical library.
-_HOMES = {"fill": "arrays.plain", "Quality": "arrays.plain", "fill_file": "files", "fill_files": "batch"}
+_HOMES = {"fill": "arrays.plain", "Quality": "arrays.plain", "fill_file": "files.single", "fill_files": "files.batch"}
 
 
 def __getattr__(name: str) -> Any:

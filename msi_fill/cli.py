@@ -17,7 +17,7 @@ from msi_fill.naming import redact
 from msi_fill.options import Options
 
 if TYPE_CHECKING:
-    from msi_fill.outcome import Outcome
+    from msi_fill.files.outcome import Outcome
 
 FAILED, WRONG_USAGE, TOO_CLOUDY, INTERRUPTED = 1, 2, 3, 130
 NOT_IN_JOBS = ("job", "demo", "list_settings", "version")
@@ -144,7 +144,7 @@ def _run_demo(options: dict[str, Any], as_json: bool) -> int:
 def _run_scenes(options: dict[str, Any], as_json: bool) -> int:
     if not options.get("scenes"):
         raise UsageError("give a scene to fill, or try --demo")
-    from msi_fill.batch import fill_files
+    from msi_fill.files.batch import fill_files
 
     with closing(fill_files(**options)) as outcomes:
         return _announce(outcomes, as_json, options.get("quiet", False))

@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from msi_fill import methods
-from msi_fill.dates import probe_windows
+from msi_fill.engine.dates import probe_windows
 from msi_fill.errors import InputError, MsiFillError
 from msi_fill.io.radiometry import Radiometry, decide
 from msi_fill.io.sources import open_scene

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import rasterio
 
-from msi_fill import pool
-from msi_fill.batch import fill_files
 from msi_fill.demo import landscape
 from msi_fill.demo.synthetic import TRANSFORM
 from msi_fill.errors import InputError, UsageError
+from msi_fill.files import pool
+from msi_fill.files.batch import fill_files
 from msi_fill.naming import input_names, output_paths, redact
 from msi_fill.options import Options
 

@@ -13,7 +13,8 @@ import pytest
 import rasterio
 from click.testing import CliRunner
 
-from msi_fill import batch, cli
+from msi_fill import cli
+from msi_fill.files import batch
 from msi_fill.options import Options
 
 QUICK = ["--method", "linear", "--no-clouds"]

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import msi_fill
-from msi_fill import methods, order, sampling, survey
+from msi_fill import methods
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.events import paint
+from msi_fill.engine import order, sampling, survey
 from msi_fill.errors import TooCloudyError, UsageError
 from msi_fill.patch import Source, distance_to
 

@@ -12,7 +12,7 @@ import rasterio.shutil
 
 from msi_fill import __version__
 from msi_fill.errors import InputError, OutputError, TooCloudyError, UsageError
-from msi_fill.files import fill_file
+from msi_fill.files.single import fill_file
 from msi_fill.grid import Grid
 from msi_fill.io.blocks import WholeBlocks
 from msi_fill.io.geotiff import GeoTiff

@@ -11,13 +11,13 @@ import rasterio
 from dask import delayed
 from distributed import Client, LocalCluster
 
-from msi_fill import cluster as cluster_module
-from msi_fill.batch import fill_files
 from msi_fill.demo import landscape
+from msi_fill.engine import cluster as cluster_module
+from msi_fill.engine.runner import Runner
 from msi_fill.errors import MsiFillError
-from msi_fill.files import fill_file
+from msi_fill.files.batch import fill_files
+from msi_fill.files.single import fill_file
 from msi_fill.io.writer import Writer
-from msi_fill.runner import Runner
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True, "window": 16}
 LOOPBACK = {

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from msi_fill import screening
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.events import EVENTS, blend, paint
 from msi_fill.demo.sky import CLOUD, SHADE
+from msi_fill.engine import screening
 from msi_fill.gaps import detector
 from msi_fill.gaps.evidence import CERTAIN, SURE, Evidence
 from msi_fill.patch import Image, Reason

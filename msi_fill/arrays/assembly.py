@@ -12,8 +12,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from msi_fill import engine, methods
+from msi_fill import methods
 from msi_fill.arrays.stack import Stack
+from msi_fill.engine import pipeline
+from msi_fill.engine.runner import Runner, start_runner
+from msi_fill.engine.tasks import task
 from msi_fill.errors import UsageError
 from msi_fill.grid import Grid
 from msi_fill.io.sources import open_mask, open_scene
@@ -21,9 +24,7 @@ from msi_fill.methods.base import Method
 from msi_fill.options import Options
 from msi_fill.progress import say, track
 from msi_fill.result import QUALITY_LAYERS, Summary
-from msi_fill.runner import Runner, start_runner
 from msi_fill.scene import Scene
-from msi_fill.tasks import task
 
 Given = Stack | str | os.PathLike
 
@@ -70,7 +71,7 @@ class Run:
         in_cube = dates is not None
         # The bars of dates that run side by side would overwrite one another.
         options = replace(self.options, quiet=True) if in_cube and self.method.quick else self.options
-        plan = engine.plan(scene, histories, mask, options, self.runner, dates=dates, lenient=in_cube)
+        plan = pipeline.plan(scene, histories, mask, options, self.runner, dates=dates, lenient=in_cube)
         tell = _Teller(self.options.quiet, in_cube)
         return _deferred(plan, scene, tell) if self.runner is None else _computed(plan, scene, self.runner, tell)
 
@@ -115,7 +116,7 @@ class _Teller:
         return summary
 
 
-def _computed(plan: engine.Plan, scene: Scene, runner: Runner, tell: _Teller) -> Result:
+def _computed(plan: pipeline.Plan, scene: Scene, runner: Runner, tell: _Teller) -> Result:
     shape = (len(plan.bands), *plan.grid.window.shape)
     values, valid = np.empty(shape, scene.dtype), np.empty(shape, bool)
     quality = np.empty((len(QUALITY_LAYERS), *shape[1:]), np.float32)
@@ -128,7 +129,7 @@ def _computed(plan: engine.Plan, scene: Scene, runner: Runner, tell: _Teller) ->
     return Result(plan.grid, plan.bands, values, valid, quality, tell.finish(plan.summary, counts))
 
 
-def _deferred(plan: engine.Plan, scene: Scene, tell: _Teller) -> Result:
+def _deferred(plan: pipeline.Plan, scene: Scene, tell: _Teller) -> Result:
     tasks = {window: plan.task(window) for window in plan.windows}
 
     def mosaic(field: str, layers: int, dtype: Any) -> da.Array:

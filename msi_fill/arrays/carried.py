@@ -13,10 +13,10 @@ from dask.delayed import Delayed
 from msi_fill.arrays.assembly import Result, error_ratios
 from msi_fill.arrays.georeference import Labelled
 from msi_fill.arrays.layout import Layout
+from msi_fill.engine.tasks import task
 from msi_fill.errors import UsageError
 from msi_fill.patch import Reason, Source
 from msi_fill.result import QUALITY_LAYERS, SelfCheck, Summary
-from msi_fill.tasks import task
 
 LAYERS = {name: f"fill_{name}" for name in QUALITY_LAYERS}
 SUMMARY = "fill_summary"

@@ -13,11 +13,11 @@ from dask.delayed import Delayed
 from msi_fill.arrays.assembly import Given, error_ratios, is_path, listed, start
 from msi_fill.arrays.stack import Stack
 from msi_fill.bands import Band
+from msi_fill.engine.tasks import task
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid
 from msi_fill.io.offsets import check_names
 from msi_fill.io.warp import at_resolution
-from msi_fill.tasks import task
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from msi_fill.assess.panels import Map, Thumbnails
 from msi_fill.assess.panels_figure import draw
 from msi_fill.demo.synthetic import landscape
-from msi_fill.files import fill_file
+from msi_fill.files.outcome import Outcome
+from msi_fill.files.single import fill_file
 from msi_fill.io.sources import open_scene
-from msi_fill.outcome import Outcome
 from msi_fill.progress import say
 
 SIZE = 320

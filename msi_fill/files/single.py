@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 from dask.delayed import delayed
 
-from msi_fill import engine, methods, provenance, rerun
+from msi_fill import methods
+from msi_fill.engine import pipeline
+from msi_fill.engine.runner import Runner, start_runner
+from msi_fill.files import provenance, rerun
+from msi_fill.files.outcome import Outcome
+from msi_fill.files.pool import Inputs, Pool
+from msi_fill.files.provenance import Record
 from msi_fill.io.block_cache import bounded_cache
 from msi_fill.io.destination import Destination
 from msi_fill.io.staging import Stage, claim, writing
 from msi_fill.io.writer import Writer
 from msi_fill.naming import Location, as_list, output_paths
 from msi_fill.options import Options
-from msi_fill.outcome import Outcome
-from msi_fill.pool import Inputs, Pool
 from msi_fill.progress import track
-from msi_fill.provenance import Record
 from msi_fill.result import Filled, Summary
-from msi_fill.runner import Runner, start_runner
 
 
 def fill_file(
@@ -88,7 +90,7 @@ class FileJob:
         elif kept.recipe.histories == recipe.histories:
             return kept, None
 
-        plan = engine.plan(inputs.scene, inputs.histories, inputs.mask, self.options, self.runner)
+        plan = pipeline.plan(inputs.scene, inputs.histories, inputs.mask, self.options, self.runner)
         used = [inputs.fingerprints[name] for name in plan.summary.histories]
         if kept:
             rerun.check_histories(destination, kept, used)
@@ -101,7 +103,7 @@ class FileJob:
             stage.publish(paths, destination.outdated([*reversed(paths), *old]))
         return record, summary
 
-    def _write(self, plan: engine.Plan, stage: Stage, record: Record) -> tuple[Record, Summary]:
+    def _write(self, plan: pipeline.Plan, stage: Stage, record: Record) -> tuple[Record, Summary]:
         scene, destination = self.inputs.scene, self.destination
         report = None
         if destination.report:

@@ -9,8 +9,8 @@ import cloudpickle
 import distributed
 from dask.delayed import Delayed, delayed
 
+from msi_fill.engine.runner import POLL_SECONDS, Runner
 from msi_fill.errors import MsiFillError, UsageError
-from msi_fill.runner import POLL_SECONDS, Runner
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 120  # long enough for a lost worker to be replaced

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msi_fill import sampling, screening
+from msi_fill.engine import sampling, screening
+from msi_fill.engine.lineup import Lineup, hide_mask
+from msi_fill.engine.packed import PackedMap
 from msi_fill.gaps import footprint
 from msi_fill.lessons import Sample, count_depths
-from msi_fill.lineup import Lineup, hide_mask
 from msi_fill.methods.base import Context
-from msi_fill.packed import PackedMap
 from msi_fill.patch import Image, Patch, Reason, distance_to, grow
 from msi_fill.scene import Scene
 from msi_fill.windows import Window

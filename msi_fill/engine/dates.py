@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from msi_fill import screening
+from msi_fill.engine import screening
+from msi_fill.engine.packed import PackedMap
+from msi_fill.engine.tasks import Stages, after, staged, task
 from msi_fill.gaps import masks
 from msi_fill.io.layers import Unread
 from msi_fill.io.radiometry import Radiometry, decide
-from msi_fill.packed import PackedMap
 from msi_fill.patch import Image
 from msi_fill.scene import Block, Scene
-from msi_fill.tasks import Stages, after, staged, task
 from msi_fill.windows import Window
 
 PROBE = 256

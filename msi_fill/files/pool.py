@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from msi_fill.engine.order import MOST_HISTORIES
 from msi_fill.errors import InputError
+from msi_fill.files.provenance import Recipe, fingerprint, is_ours, option_digests
 from msi_fill.io import offsets
 from msi_fill.io.destination import REPORT_SUFFIX, FileId, file_ids
 from msi_fill.io.sources import input_files, open_mask, open_scene
@@ -16,8 +18,6 @@ from msi_fill.io.staging import SIDECARS
 from msi_fill.io.warp import align
 from msi_fill.naming import Location, as_list, expand, input_names, is_local_path, is_pattern, is_remote
 from msi_fill.options import Options
-from msi_fill.order import MOST_HISTORIES
-from msi_fill.provenance import Recipe, fingerprint, is_ours, option_digests
 from msi_fill.scene import Scene
 
 

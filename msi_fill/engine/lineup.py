@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from msi_fill import screening
-from msi_fill.dates import Date
+from msi_fill.engine import screening
+from msi_fill.engine.dates import Date
 from msi_fill.gaps import masks
 from msi_fill.methods import affinity
 from msi_fill.patch import Image

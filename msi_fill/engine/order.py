@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from msi_fill import bands as band_names
-from msi_fill import methods, screening
+from msi_fill import methods
+from msi_fill.engine import screening
 from msi_fill.errors import InputError, UsageError
 from msi_fill.io.region import aoi_window
 from msi_fill.io.sources import open_scene

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from msi_fill.dates import Date
+from msi_fill.engine.dates import Date
+from msi_fill.engine.learning import Knowledge
+from msi_fill.engine.lineup import Lineup, hide_mask
+from msi_fill.engine.order import Order
+from msi_fill.engine.survey import Survey, hides_all_bands
 from msi_fill.errors import FitError
-from msi_fill.learning import Knowledge
-from msi_fill.lineup import Lineup, hide_mask
-from msi_fill.order import Order
 from msi_fill.patch import Image, Patch, Reason, Source, bounds, distance_to
 from msi_fill.result import GAP_REASONS, Filled
 from msi_fill.scene import Block, Scene
-from msi_fill.survey import Survey, hides_all_bands
 from msi_fill.windows import Window
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from msi_fill import methods
+from msi_fill.engine.runner import start_runner
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError, UsageError
-from msi_fill.files import FileJob
+from msi_fill.files.outcome import Outcome
+from msi_fill.files.pool import Pool, is_by_product
+from msi_fill.files.single import FileJob
 from msi_fill.io.destination import Destination, file_ids
 from msi_fill.naming import Location, as_list, expand, input_names, is_pattern, output_paths, redact
 from msi_fill.options import Options
-from msi_fill.outcome import Outcome
-from msi_fill.pool import Pool, is_by_product
 from msi_fill.progress import say, track
-from msi_fill.runner import start_runner
 from msi_fill.scene import Scene
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from msi_fill.files.provenance import FORMAT, to_json
 from msi_fill.naming import redact
-from msi_fill.provenance import FORMAT, to_json
 from msi_fill.result import Summary
 
 Status = Literal["filled", "skipped", "too_cloudy", "failed"]

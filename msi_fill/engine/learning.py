@@ -8,14 +8,14 @@ import numpy as np
 from msi_fill.assess import childmasks
 from msi_fill.assess.error import ErrorModel, calibrate
 from msi_fill.assess.self_check import self_check
+from msi_fill.engine.lineup import UNRELATED, Lineup
+from msi_fill.engine.order import Order
+from msi_fill.engine.survey import Survey
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError
 from msi_fill.lessons import Sample
-from msi_fill.lineup import UNRELATED, Lineup
 from msi_fill.methods.base import Model
-from msi_fill.order import Order
 from msi_fill.patch import Patch, Reason
 from msi_fill.result import SelfCheck
-from msi_fill.survey import Survey
 
 LEAST_CLEAR = 0.02
 

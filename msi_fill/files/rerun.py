@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from msi_fill.errors import OutputError
+from msi_fill.files.provenance import Recipe, Record, read_record
 from msi_fill.io.destination import Destination
-from msi_fill.provenance import Recipe, Record, read_record
 
 
 def kept_record(destination: Destination, recipe: Recipe) -> Record | None:

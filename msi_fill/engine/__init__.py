@@ -1,0 +1,1 @@
+"""The one pipeline behind every door. Start at `pipeline.plan`."""

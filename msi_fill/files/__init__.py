@@ -1,0 +1,1 @@
+"""The file doors: one scene or a batch, from paths to GeoTIFFs."""

@@ -20,9 +20,15 @@ class Filled:
     values: np.ndarray  # (band, y, x), encoded as the scene is
     valid: np.ndarray  # (band, y, x), false where an entry is left empty
     quality: np.ndarray  # float32 (layer, y, x), as in QUALITY_LAYERS
-    counts: Counter[str]  # pixels by outcome; add up the windows' for `Summary.counts`
+    counts: Counter[str]  # pixels by outcome; add up the windows' for `Summary.finished`
     before: np.ndarray  # (band, y, x), the scene as it was
     layers: dict[str, np.ndarray] = field(default_factory=dict)  # the method's by-products, float32 (n, y, x)
+
+
+def count_difficulty(difficulty: np.ndarray) -> Counter[str]:
+    """A window's part in scaling the self-check, in whole numbers, so that the order of adding can't matter."""
+    rated = difficulty[np.isfinite(difficulty)]
+    return Counter(rated=len(rated), squared_millionths=round(1e6 * np.square(rated, dtype=float).sum()))
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,16 @@ class Summary:
     refusal: str | None = None  # why a date of a cube could not be filled
     # "pixels", "filled", "empty", and the filled ones by reason: "nodata", "cloud", "shadow", "mask"; also "outside"
     counts: Counter[str] = field(default_factory=Counter)
+
+    def finished(self, counts: Counter[str]) -> "Summary":
+        """With the windows' counts. The real gaps are harder or easier than the child masks, so the RMSE is scaled."""
+        counts, check = counts.copy(), self.self_check
+        rated, squared = counts.pop("rated", 0), counts.pop("squared_millionths", 0) / 1e6
+        if check and rated:
+            factor = (squared / rated) ** 0.5
+            band_rmse = {band: factor * value for band, value in check.band_rmse.items()}
+            check = replace(check, rmse=factor * check.rmse, band_rmse=band_rmse)
+        return replace(self, counts=counts, self_check=check)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON. Shares are of all the output's pixels."""

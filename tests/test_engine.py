@@ -66,6 +66,7 @@ def test_max_error_leaves_the_doubtful_pixels_empty(wide, wide_fill):
     np.testing.assert_array_equal(quality.source == Source.EMPTY, doubtful)
     assert np.isnan(quality.error90[doubtful]).all()
     np.testing.assert_array_equal(filled, np.where(doubtful, 0, wide_fill[0]))
+    assert quality.summary.self_check.rmse < 0.9 * wide_fill[1].summary.self_check.rmse
 
 
 def test_small_windows_leave_no_seam(wide, wide_fill):

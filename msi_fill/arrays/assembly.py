@@ -109,7 +109,7 @@ class _Teller:
 
     def finish(self, summary: Summary, counts: Iterable[Counter[str]]) -> Summary:
         """The summary with its counts, which is also printed."""
-        summary = replace(summary, counts=sum(counts, Counter[str]()))
+        summary = summary.finished(sum(counts, Counter[str]()))
         own = {summary.scene: summary.radiometry[summary.scene]}
         told = replace(summary, radiometry=own, histories=[], dropped={}, self_check=None) if self.brief else summary
         say("\n".join(told.lines()), self.quiet)

@@ -75,16 +75,19 @@ class ErrorModel:
     bounds: dict[tuple[bool, ...], Bound]
     unit: float  # the scene's numbers for a reflectance of 1
     change_touches_gap: bool
+    checked: tuple[bool, ...]  # the kind of gap that the self-check stands for: the one that lacks the most bands
+    usual: float  # the RMS bound of its hidden pixels
 
-    def bound(self, cues: Sequence[Cues]) -> np.ndarray:
-        """(y, x), in the scene's units."""
-        result = np.full(cues[0].pixels.shape, np.nan, np.float32)
+    def rate(self, cues: Sequence[Cues]) -> tuple[np.ndarray, np.ndarray]:
+        """(y, x) each: error90 in the scene's units; and for the checked kind, the bound over the usual one."""
+        error, difficulty = np.full((2, *cues[0].pixels.shape), np.nan, np.float32)
         for part in cues:
             if bound := self.bounds.get(part.given):
-                result[part.pixels] = np.hypot(
-                    bound(part.table, part.depth, part.scale), CHANGE * self.unit * part.change
-                )
-        return result
+                calibrated = bound(part.table, part.depth, part.scale)
+                error[part.pixels] = np.hypot(calibrated, CHANGE * self.unit * part.change)
+                if part.given == self.checked:
+                    difficulty[part.pixels] = calibrated / self.usual
+        return error, difficulty
 
 
 def by_kind(rehearsals: Sequence[Rehearsal]) -> dict[tuple[bool, ...], list[Rehearsal]]:
@@ -93,18 +96,24 @@ def by_kind(rehearsals: Sequence[Rehearsal]) -> dict[tuple[bool, ...], list[Rehe
 
 def calibrate(rehearsals: Sequence[Rehearsal], sample: Sample, units: np.ndarray) -> ErrorModel | None:
     """`units` turns each band's reflectance into the scene's numbers; 0 leaves the band out."""
-    bounds = {}
+    bounds, usual = {}, {}
     for given, some in by_kind(rehearsals).items():
         hidden = Hidden.of(some, sample, units)
         if len(hidden.depth) >= FEWEST and units[~np.array(given)].any():
             bounds[given] = _fit(hidden)
+            usual[given] = _rms(bounds[given](hidden.table, hidden.depth, hidden.scale)) + 1e-12
     if not bounds:
         return None
-    return ErrorModel(bounds, float(np.sqrt(np.square(units[units > 0]).mean())), _change_touches_gap(rehearsals))
+    checked = min(bounds, key=sum)
+    return ErrorModel(bounds, _rms(units[units > 0]), _change_touches_gap(rehearsals), checked, usual[checked])
 
 
 def quantile(values: np.ndarray, weight: np.ndarray) -> float:
     return float(np.quantile(values, LEVEL, weights=weight, method="inverted_cdf"))
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.square(values, dtype=float).mean()))
 
 
 def _fit(hidden: Hidden) -> Bound:

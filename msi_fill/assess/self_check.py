@@ -6,7 +6,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from msi_fill.assess.error import Bound, ErrorModel, Hidden, by_kind, quantile
+from msi_fill.assess.error import ErrorModel, Hidden, by_kind, quantile
 from msi_fill.lessons import Rehearsal, Sample
 from msi_fill.patch import Patch
 from msi_fill.result import SelfCheck
@@ -19,15 +19,13 @@ MOST_SCORED, SCORED_SIDE = 16, 128  # squares on which SSIM is measured
 def self_check(
     rehearsals: Sequence[Rehearsal], sample: Sample, errors: ErrorModel, units: np.ndarray, names: Sequence[str]
 ) -> SelfCheck:
-    """Of the kind of gap that lacks the most bands."""
-    given = min(errors.bounds, key=sum)
+    given = errors.checked
     rehearsals = by_kind(rehearsals)[given]
     hidden = Hidden.of(rehearsals, sample, units)
     bands = np.flatnonzero(~np.array(given) & (units > 0))
     bound = errors.bounds[given](hidden.table, hidden.depth, hidden.scale) + 1e-12
-    # The bound already allows for depth. Weighting by depth too would let the few deepest child masks decide.
-    harder = _difficulty(rehearsals, sample, errors.bounds[given]) / np.square(bound).mean()
-    squared = harder * np.square(hidden.errors[:, bands]).mean(axis=0)
+    # Scaling to the real gaps allows for depth later. Weights here would let the few deepest child masks decide.
+    squared = np.square(hidden.errors[:, bands]).mean(axis=0)
     ratios = [quantile(np.abs(hidden.errors[::3, band]) / bound[::3], hidden.weight[::3]) for band in bands]
 
     depth, ssim, paste_ssim = _joined(
@@ -56,18 +54,6 @@ def ssim_map(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     means, cross = mean_a * mean_a + mean_b * mean_b, mean_a * mean_b
     contrast = (2 * 49 / 48 * (product - cross) + 9e-4) / (49 / 48 * (squares - means) + 9e-4)
     return (2 * cross + 1e-4) / (means + 1e-4) * contrast
-
-
-def _difficulty(rehearsals: Sequence[Rehearsal], sample: Sample, bound: Bound) -> float:
-    """The mean squared bound in the real gaps, which may cover harder or easier ground than the child masks do."""
-    found = []
-    for rehearsal in rehearsals:
-        cues = rehearsal.cues
-        real = (~rehearsal.hidden & (rehearsal.patch.guided | (not rehearsal.patch.guides)))[cues.pixels]
-        rows = np.flatnonzero(real if real.any() else ~real)[::5]
-        found.append((bound(cues.table[:, rows], cues.depth[rows], cues.scale[rows]), cues.depth[rows]))
-    bounds, depth = _joined(found)
-    return float(np.average(bounds**2, weights=sample.depth_weights(depth)))
 
 
 def _joined(parts: Iterable[tuple[np.ndarray, ...]]) -> list[np.ndarray]:

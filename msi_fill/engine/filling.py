@@ -12,7 +12,7 @@ from msi_fill.engine.order import Order
 from msi_fill.engine.survey import Survey, hides_all_bands
 from msi_fill.errors import FitError
 from msi_fill.patch import Image, Patch, Reason, Source, bounds, distance_to
-from msi_fill.result import GAP_REASONS, Filled
+from msi_fill.result import GAP_REASONS, Filled, count_difficulty
 from msi_fill.scene import Block, Scene
 from msi_fill.windows import Window
 
@@ -62,11 +62,13 @@ def fill_window(
     layers = {}
     bands = np.array(scene.spectral)[knowledge.live]
     if knowledge.model and (wanted := (source > 0) & (source != Source.EMPTY.value)).any():
-        estimate = knowledge.model.fill(patch)
+        estimate, limit = knowledge.model.fill(patch), order.options.max_error or np.inf
         if knowledge.errors:
-            np.copyto(error, knowledge.errors.bound(estimate.cues)[here], where=wanted)
+            error90, difficulty = (layer[here] for layer in knowledge.errors.rate(estimate.cues))
+            np.copyto(error, error90, where=wanted)
+            canvas.difficulty = count_difficulty(difficulty[wanted & (error <= limit)])
         if order.options.max_error is not None:
-            source[wanted & ~(error <= order.options.max_error)] = Source.EMPTY
+            source[wanted & ~(error <= limit)] = Source.EMPTY
         radiometry = lineup.scene.radiometry.select(np.flatnonzero(knowledge.live).tolist())
         values = np.stack([band[here][wanted] for band in estimate.values])
         if not np.isfinite(values).all():
@@ -112,6 +114,7 @@ class _Canvas:
         self.before, self.values, self.valid, self.reasons = before, before.copy(), valid.copy(), reasons
         self.source = np.zeros(reasons.shape, np.uint8)
         self.error = np.zeros(reasons.shape, np.float32)
+        self.difficulty = Counter[str]()
         self.blank = scene.nodata if scene.nodata is not None else np.nan if scene.dtype.kind == "f" else 0
 
     def paint(self, bands: np.ndarray, there: tuple, pixels: np.ndarray, gaps: np.ndarray, values: np.ndarray) -> None:
@@ -137,7 +140,10 @@ class _Canvas:
         counts = Counter({name: _count(filled == Reason[name.upper()].value) for name in GAP_REASONS})
         outside = _count(self.reasons == Reason.OUTSIDE.value)
         counts.update(filled=counts.total(), pixels=empty.size, outside=outside, empty=_count(empty) - outside)
+        counts.update(self.difficulty)
         quality = np.stack([self.source, self.error, self.reasons], dtype=np.float32)
         kept = slice(None) if order.bands == list(range(len(self.values))) else order.bands
         window = core.moved(-order.output.top, -order.output.left)
-        return Filled(window, self.values[kept], self.valid[kept], quality, counts, self.before[kept], layers)
+        return Filled(
+            window, self.values[kept], self.valid[kept], quality, counts, self.before[kept], layers
+        )

@@ -123,7 +123,7 @@ class FileJob:
                 counts.update(filled.counts)
                 if report:
                     report.add(filled)
-            summary = replace(plan.summary, counts=counts, warnings=[*self.inputs.warnings, *plan.summary.warnings])
+            summary = replace(plan.summary.finished(counts), warnings=[*self.inputs.warnings, *plan.summary.warnings])
             record = replace(record, layers=list(writer.layers))
             writer.finish(provenance.tags(summary, record, self.inputs.mask, self.options))
         if report and destination.report:

@@ -58,12 +58,12 @@ def test_the_networks_gradient_is_that_of_its_loss():
 
     def loss(outputs):
         error, weight = outputs[..., :-1] - targets, usable[..., None]
-        error = error - network.DISCOUNT * (error * weight).sum(1, keepdims=True) / weight.sum(1, keepdims=True)
+        error = error - 0.8 * (error * weight).sum(1, keepdims=True) / weight.sum(1, keepdims=True)
         return 4 * network.HUBER**2 * np.sqrt(1 + (error**2).mean(-1) / network.HUBER**2)[usable].sum()
 
     direction = rng.normal(size=outputs.shape) * [1, 1, 1, 1, 0]
     slope = (loss(outputs + 1e-5 * direction) - loss(outputs - 1e-5 * direction)) / 2e-5
-    assert (network._loss_gradient(outputs, targets, usable) * direction).sum() == pytest.approx(slope, rel=1e-4)
+    assert (network._loss_gradient(outputs, targets, usable, 0.8) * direction).sum() == pytest.approx(slope, rel=1e-4)
 
 
 def test_enlarged_bands_keep_their_blocks():

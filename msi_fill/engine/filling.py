@@ -144,6 +144,4 @@ class _Canvas:
         quality = np.stack([self.source, self.error, self.reasons], dtype=np.float32)
         kept = slice(None) if order.bands == list(range(len(self.values))) else order.bands
         window = core.moved(-order.output.top, -order.output.left)
-        return Filled(
-            window, self.values[kept], self.valid[kept], quality, counts, self.before[kept], layers
-        )
+        return Filled(window, self.values[kept], self.valid[kept], quality, counts, self.before[kept], layers)

@@ -11,11 +11,12 @@ from msi_fill.methods.learned.gaussian import Gaussian
 from msi_fill.methods.learned.guides import bands_of, completed, joint_statistics
 from msi_fill.methods.learned.selection import predicting
 from msi_fill.methods.learned.spread import Links
+from msi_fill.methods.learned.tuning import Tuning
 from msi_fill.patch import Patch, bounds
 from msi_fill.windows import Window
 
 TILE, MARGIN = 128, 8  # features are made tile by tile, which stays in the cache and skips clear ground
-DETAILS, NEIGHBOURED, TONES, EDGED = 16, 4, 12, 4  # principal components in each kind of feature
+DETAILS, EDGED = 16, 4  # principal components whose detail is a feature, and whose edges stop the spreading
 AROUND = [(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1) if row or column]
 DARK = 0.03  # added before a logarithm
 
@@ -29,6 +30,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Features:
+    tuning: Tuning
     joint: Gaussian | None  # None without guides
     chosen: list[int]  # the guides that predict
     axes: np.ndarray  # principal axes of the values
@@ -38,21 +40,21 @@ class Features:
     typical_step: float  # squared difference in tone between neighbours
 
     @staticmethod
-    def fit(patches: Sequence[Patch]) -> "Features":
+    def fit(patches: Sequence[Patch], tuning: Tuning) -> "Features":
         nothing = np.zeros(0, np.float32)
         if not patches[0].guides:
-            return Features(None, [], nothing, nothing, nothing, nothing, 1.0)
+            return Features(tuning, None, [], nothing, nothing, nothing, nothing, 1.0)
         joint = joint_statistics([patch.guides for patch in patches])
-        chosen = predicting(patches, joint)
+        chosen = predicting(patches, joint, tuning.own_guides)
         parts = [np.r_[bands_of(patches[0].guides, index)] for index in chosen]
         bands, ranks = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
         covariance = joint.covariance[np.ix_(bands, bands)]
         slope = 1 / (np.abs(joint.mean[bands]) + DARK)
         axes, tone_axes = (
             _principal(covariance, ranks, DETAILS),
-            _principal(covariance * np.outer(slope, slope), ranks, TONES),
+            _principal(covariance * np.outer(slope, slope), ranks, tuning.tones),
         )
-        raw = Features(joint, chosen, axes, tone_axes, nothing, nothing, 1.0)
+        raw = Features(tuning, joint, chosen, axes, tone_axes, nothing, nothing, 1.0)
         tables, steps = [], []
         for patch in patches[:: 1 + len(patches) // 16]:
             guides, whole = raw.guides(patch), Window(0, 0, *patch.window.shape)
@@ -73,7 +75,7 @@ class Features:
             return dict.fromkeys(("tone", "value", "fine", "broad", "neighbour"), slice(0))
         (bands, details), tones = self.axes.shape, self.tone_axes.shape[1]
         sizes = {"tone": tones, "value": bands, "fine": details, "broad": details}
-        sizes["neighbour"] = len(AROUND) * min(details, NEIGHBOURED)
+        sizes["neighbour"] = len(AROUND) * min(details, self.tuning.neighboured)
         ends = np.cumsum(list(sizes.values()))
         return {name: slice(int(end) - size, int(end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
@@ -113,7 +115,7 @@ class Features:
         components = np.tensordot(self.axes, values, (0, 0))
         np.subtract(components[core], _blurred(components, 5, 1)[core], out=features[kinds["fine"]])
         np.subtract(components[core], _blurred(components, 15, 3)[core], out=features[kinds["broad"]])
-        leading = components[:NEIGHBOURED]
+        leading = components[: self.tuning.neighboured]
         for step, out in zip(AROUND, np.split(features[kinds["neighbour"]], len(AROUND)), strict=True):
             np.subtract(leading[:, *window.moved(*step).within(outer)], leading[core], out=out)
 

@@ -18,12 +18,13 @@ from msi_fill.methods.learned.regional import Regional
 from msi_fill.methods.learned.ridge import Ridge, fit_ridges
 from msi_fill.methods.learned.spread import Links
 from msi_fill.methods.learned.trust import Trust
+from msi_fill.methods.learned.tuning import Tuning
 from msi_fill.patch import grow
 
-# Trains a network, given the examples, the usable rows, the features' loudness, the targets and a generator.
-Trainer = Callable[[Examples, np.ndarray, np.ndarray, np.ndarray, np.random.Generator], Network]
+# Trains a network, given the examples, the usable rows, the features, the targets and a generator.
+Trainer = Callable[[Examples, np.ndarray, Features, np.ndarray, np.random.Generator], Network]
 
-RIDGE_SHARES = (1.0, 0.3)  # members differ in how much they lean on the ridge, so their errors do
+RIDGE_SHARES = (1.0, 0.6)  # members differ in how much they lean on the ridge, so their errors do
 TRUST_AXES = 3
 FEWEST_TO_TRAIN = 400
 
@@ -36,8 +37,8 @@ class Fit:
     guesses: list[list[Guess | None]]  # for each fold and patch, with the child mask hidden
 
 
-def fit(sample: Sample, trainer: Trainer | None, context: Context) -> Fit:
-    features = Features.fit(sample.patches)
+def fit(sample: Sample, tuning: Tuning, trainer: Trainer | None, context: Context) -> Fit:
+    features = Features.fit(sample.patches, tuning)
     examples = Examples.gather(sample.patches, features)
     folds = [examples.without(hidden) for hidden in sample.folds]
     ridge, ridges = fit_ridges(examples, folds)
@@ -52,7 +53,7 @@ def fit(sample: Sample, trainer: Trainer | None, context: Context) -> Fit:
         if trainer:
             share = RIDGE_SHARES[index % len(RIDGE_SHARES)]
             targets = examples.targets - learner.mean - share * own(examples.inputs.T).T
-            network = trainer(examples, usable, emphasis(features), targets, context.rng("network", index))
+            network = trainer(examples, usable, features, targets, context.rng("network", index))
             members = (Member(own, share, network),)
         return members, learner.rehearse(learner.filler(own, members, usable, hidden)[0], hidden)
 

@@ -11,6 +11,7 @@ from msi_fill.methods.learned.filler import Filler, Guess
 from msi_fill.methods.learned.fitting import Trainer, fit
 from msi_fill.methods.learned.gaussian import Gaussian
 from msi_fill.methods.learned.guides import completed, joint_statistics
+from msi_fill.methods.learned.tuning import FROM_OTHER_DATES, FROM_OWN_BANDS
 from msi_fill.patch import Image, Patch
 
 FEWEST_COMPLETE = 200
@@ -82,9 +83,8 @@ def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
         needed = given.any() or sample.other_gaps
         views = [_as_seen_with(patch, given) for patch in sample.patches]
         overview, folds = _as_seen_with(sample.overview, given), sample.folds if needed else ()
-        found = fit(
-            replace(sample, patches=views, overview=overview, folds=folds), trainer if needed else None, context
-        )
+        viewed = replace(sample, patches=views, overview=overview, folds=folds)
+        found = fit(viewed, FROM_OWN_BANDS if given.any() else FROM_OTHER_DATES, trainer if needed else None, context)
         specialists.append(specialist := Specialist(given, found.filler, found.residuals, found.unguided))
         for fold, (masks, guesses) in enumerate(zip(folds, found.guesses, strict=False)):
             for patch, view, hidden, guess in zip(sample.patches, views, masks, guesses, strict=True):

@@ -13,10 +13,8 @@ from msi_fill.methods.learned.examples import Examples
 from msi_fill.methods.learned.features import Features
 
 SQUARES = 32  # in a batch
-DISCOUNT = 0.8  # the share of a square's mean error that is forgiven
 HUBER = 0.7
 DECAY = 0.4
-NOISE = 0.05
 WARM_UP = 15
 TYPICAL_PIXELS = 30_000  # `steps` is for this many; it grows with the square root
 
@@ -56,7 +54,7 @@ def squashed(rows: np.ndarray, loudness: np.ndarray) -> np.ndarray:
 def train(
     examples: Examples,
     usable: np.ndarray,
-    loudness: np.ndarray,
+    features: Features,
     targets: np.ndarray,
     rng: np.random.Generator,
     widths: tuple[int, ...],
@@ -64,6 +62,7 @@ def train(
     rate: float,
 ) -> Network:
     """AdamW on a Huber loss, in which a square's shared error counts little."""
+    loudness, tuning = emphasis(features), features.tuning
     steps = max(round(steps * min(np.sqrt(np.count_nonzero(usable) / TYPICAL_PIXELS), 3)), 1)
     unit = np.float32(max(targets[usable][::7].std(), 1e-6))
     sizes = [len(loudness), *widths, targets.shape[1] + 1]
@@ -82,7 +81,7 @@ def train(
         weights[:] = DECAY
     squares = examples.squares(usable, 2 if len(usable) > 200_000 else 1)
     batch = SQUARES * squares.shape[1]
-    noise = NOISE * rng.standard_normal((2 * batch, len(loudness)), np.float32)
+    noise = tuning.noise * rng.standard_normal((2 * batch, len(loudness)), np.float32)
     ones = np.ones(batch, np.float32)
 
     for step in range(1, steps + 1):
@@ -91,7 +90,8 @@ def train(
         inputs += noise[(start := rng.integers(batch)) : start + batch]
         activations = network.activations(inputs)
         outputs = activations[-1].reshape(*rows.shape, -1)
-        signal = _loss_gradient(outputs, targets.take(rows, axis=0) / unit, usable[rows]).reshape(batch, -1)
+        wanted = targets.take(rows, axis=0) / unit
+        signal = _loss_gradient(outputs, wanted, usable[rows], tuning.discount).reshape(batch, -1)
         for layer in reversed(range(len(gradients))):
             np.matmul(activations[layer].T, signal, out=gradients[layer][0])
             np.matmul(ones, signal, out=gradients[layer][1])
@@ -112,9 +112,9 @@ def train(
     return network
 
 
-def _loss_gradient(outputs: np.ndarray, targets: np.ndarray, usable: np.ndarray) -> np.ndarray:
+def _loss_gradient(outputs: np.ndarray, targets: np.ndarray, usable: np.ndarray, discount: float) -> np.ndarray:
     weight = usable[..., None].astype(np.float32)
-    share = (DISCOUNT * weight / weight.sum(axis=1, keepdims=True)).transpose(0, 2, 1)
+    share = (discount * weight / weight.sum(axis=1, keepdims=True)).transpose(0, 2, 1)
     mean_of_bands = np.full((targets.shape[2], 1), 1 / targets.shape[2], np.float32)
     error = outputs[..., :-1] - targets
     size = 0.5 * np.log(np.square(error) @ mean_of_bands + 1e-3)

@@ -13,11 +13,14 @@ BLOCK, FOLDS = 24, 4
 PENALTY = 2e-3
 
 
-def predicting(patches: Sequence[Patch], joint: Gaussian) -> list[int]:
-    """The best guide, then each that lowers a regression's error most, for as long as that pays."""
+def predicting(patches: Sequence[Patch], joint: Gaussian, own: int) -> list[int]:
+    """The best date, then each that lowers a regression's error most, for as long as that pays.
+
+    The first `own` guides are bands of the scene itself, which always predict.
+    """
     sizes = [len(guide.values) for guide in patches[0].guides]
-    if len(sizes) == 1:
-        return [0]
+    if len(sizes) <= own + 1:
+        return list(range(len(sizes)))
     moments = _moments_by_fold(patches, joint)
     total, owner = moments.sum(axis=0), np.repeat(np.arange(len(sizes)), sizes)
     targets = np.arange(len(owner) + 1, len(total))
@@ -25,16 +28,16 @@ def predicting(patches: Sequence[Patch], joint: Gaussian) -> list[int]:
     def error(guides: list[int]) -> float:
         inputs = np.append(np.flatnonzero(np.isin(owner, guides)), len(owner))
         among, across, found = np.ix_(inputs, inputs), np.ix_(inputs, targets), 0.0
-        for own in moments:
-            rest = total - own
+        for fold in moments:
+            rest = total - fold
             weights = np.linalg.solve(rest[among] + np.diag(PENALTY * total.diagonal()[inputs] + 1e-9), rest[across])
-            found += own.diagonal()[targets].sum() + (weights * (own[among] @ weights - 2 * own[across])).sum()
+            found += fold.diagonal()[targets].sum() + (weights * (fold[among] @ weights - 2 * fold[across])).sum()
         return found
 
-    chosen: list[int] = []
+    chosen = list(range(own))
     while left := [guide for guide in range(len(sizes)) if guide not in chosen]:
         best = min(left, key=lambda guide: error([*chosen, guide]))
-        if chosen and error([*chosen, best]) > (1 - LEAST_GAIN) * error(chosen):
+        if len(chosen) > own and error([*chosen, best]) > (1 - LEAST_GAIN) * error(chosen):
             break
         chosen.append(best)
     return chosen

@@ -5,11 +5,12 @@ DATA holds `cloudy/NAME/{scene,history}.tif` and `CASES/NAME/{truth,history-1,ga
 
 import argparse
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
 import rasterio
+from cases import read as read_whole
+from cases import rmse
 from scipy import ndimage
 
 from msi_fill import fill_file
@@ -103,12 +104,7 @@ class Bench:
 
 
 def read(path: Path) -> np.ndarray:
-    with rasterio.open(path) as file:
-        return file.read()[:, :SIZE, :SIZE]
-
-
-def rmse(filled: np.ndarray, truth: np.ndarray, where: np.ndarray) -> float:
-    return float(np.sqrt(np.mean((filled[:, where] - truth[:, where].astype(float)) ** 2)))
+    return read_whole(path)[:, :SIZE, :SIZE]
 
 
 def main() -> None:
@@ -120,7 +116,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=checks, default=checks)
     parser.add_argument("--pictures", type=Path, help="keep each cloudy scene's fill and report here")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.data, arguments.cases, Path(folder), arguments.method)
         for check in arguments.only:

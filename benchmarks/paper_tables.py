@@ -12,6 +12,7 @@ from typing import Any
 import click
 import numpy as np
 import rasterio
+from cases import Case, read
 from skimage.metrics import structural_similarity
 
 from msi_fill import fill_file, methods
@@ -89,16 +90,13 @@ def scores(filled: np.ndarray, truth: np.ndarray, gap: np.ndarray, white: float)
     return [ssim.mean(), ssim[:, gap].mean(), squared.mean() ** 0.5, squared[:, gap].mean() ** 0.5]
 
 
-def _read(path: Path) -> np.ndarray:
-    with rasterio.open(path) as file:
-        return file.read()
+class Fills:
+    """One case's fills, each made once."""
 
-
-class Case:
-    def __init__(self, folder: Path, scratch: Path) -> None:
-        self.folder, self.scratch = folder, scratch / folder.name
-        self.bands = open_scene(folder / "truth.tif").bands
-        self.gap = _read(folder / "gap.tif")[0] > 0
+    def __init__(self, case: Case, scratch: Path) -> None:
+        self.case, self.scratch = case, scratch / case.folder.name
+        self.bands = open_scene(case.truth).bands
+        self.gap = case.hidden[0]
         self.done: dict[str, Path] = {}  # Tables II and III, and many rows of Table I, share their fills
 
     def fill(self, row: Row, device: str) -> Path:
@@ -106,7 +104,7 @@ class Case:
         settings = methods.all_settings(options["method"], options.get("lift"), options["set"])
         key = repr([options["method"], settings, row.rgb_known])
         if key not in self.done:
-            history = sorted(self.folder.glob("history-*.tif"))
+            history = self.case.histories
             output = self.scratch / f"{row.name}.tif"
             scene, mask = self._inputs(row.rgb_known)
             fill_file(scene, history, mask, output, overwrite=True, no_clouds=True, device=device, **options)
@@ -118,7 +116,7 @@ class Case:
         hidden = np.array([self.gap & (band.spectral and not (rgb_known and band.role in RGB)) for band in self.bands])
         self.scratch.mkdir(parents=True, exist_ok=True)
         scene, mask = self.scratch / "scene.tif", self.scratch / "mask.tif"
-        with rasterio.open(self.folder / "truth.tif") as truth:
+        with rasterio.open(self.case.truth) as truth:
             values = truth.read()
             with rasterio.open(scene, "w", **truth.meta) as file:
                 file.write(np.where(hidden, values[:, ~self.gap].max(axis=1)[:, None, None], values))
@@ -131,8 +129,8 @@ class Case:
     def score(self, filled: Path, rgb_only: bool, white: float) -> list[float]:
         bands = [band.role in RGB if rgb_only else band.spectral for band in self.bands]
         if not any(bands):
-            raise InputError(f"{self.folder.name} has no bands known as red, green and blue")
-        return scores(_read(filled)[bands], _read(self.folder / "truth.tif")[bands], self.gap, white)
+            raise InputError(f"{self.case.folder.name} has no bands known as red, green and blue")
+        return scores(read(filled)[bands], read(self.case.truth)[bands], self.gap, white)
 
 
 def configured(row: Row, given: dict[str, str]) -> Row:
@@ -164,7 +162,7 @@ def main(
     keep: Path | None,
     device: str,
 ) -> None:
-    found = {path.parent.name: path.parent for path in sorted(folder.glob("*/truth.tif"))}
+    found = {case.folder.name: case for case in Case.all_in(folder)}
     settings = {setting_key(key): value for key, _, value in (item.partition("=") for item in given)}
     _refuse_unknown("case", only, found)
     _refuse_unknown("row", rows, dict.fromkeys(row.name for table in tables for row in TABLES[table][1]()))
@@ -176,7 +174,7 @@ def main(
 
     missing = 0
     with tempfile.TemporaryDirectory() as scratch:
-        cases = [Case(found[name], keep or Path(scratch)) for name in only or found]
+        cases = [Fills(found[name], keep or Path(scratch)) for name in only or found]
         for title, listed, rgb_only in map(TABLES.get, tables):
             click.echo(f"\n{title}. Cases averaged: {len(cases)}.\n\n| Method | {' | '.join(COLUMNS)} |")
             click.echo("|---" * (len(COLUMNS) + 1) + "|")

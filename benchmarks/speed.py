@@ -52,7 +52,7 @@ def main(case, mask, sizes, covers, methods, interfaces, gaps, workers, cache, a
             paths, true_cover = prepare(case, mask, size, cover, cache)
             floor = None
             for job in [("-", "floor", "-"), *itertools.product(methods, interfaces, gaps)]:
-                seconds, peak = run(paths, *job, workers)
+                seconds, peak = run(paths, *job, workers, true_cover)
                 floor = floor or seconds
                 row = size, f"{true_cover:.0%}", *job, round(seconds, 2), round(seconds / floor, 1), round(peak, 2)
                 as_table = f"| {' | '.join(map(str, row))} |"
@@ -71,7 +71,7 @@ def _prepare(*arguments):
     return make_inputs(*arguments, FULL_TILE)
 
 
-def run(paths, method, interface, gaps, workers):
+def run(paths, method, interface, gaps, workers, cover):
     """Wall-clock seconds and peak resident gigabytes."""
     scene, history, mask = map(str, paths)
     detect = gaps == "detect"
@@ -79,7 +79,7 @@ def run(paths, method, interface, gaps, workers):
         output = os.path.join(folder, "out.tif")
         if interface == "command":
             words = ["-m", "msi_fill", scene, "--history", history, "-o", output, "--method", method, "--quiet"]
-            words += ["--workers", str(workers), *([] if detect else ["--mask", mask, "--no-clouds"])]
+            words += ["--json", "--workers", str(workers), *([] if detect else ["--mask", mask, "--no-clouds"])]
         else:
             options = {"method": method, "workers": workers, "no_clouds": not detect, "quiet": True}
             job = [interface, scene, history, None if detect else mask, output, options]
@@ -91,6 +91,8 @@ def run(paths, method, interface, gaps, workers):
         seconds = time.perf_counter() - start
     if status:
         raise click.ClickException(f"{method} through {interface} failed")
+    if interface == "command" and (filled := json.loads(printed)["shares"]["filled"]) < 0.97 * cover:
+        raise click.ClickException(f"{method} filled only {filled:.1%} of the pixels, so its time means nothing")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     return float(printed) if interface == "floor" else seconds, peak
 

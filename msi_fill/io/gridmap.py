@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from rasterio._err import CPLE_BaseError
 from rasterio.warp import transform
-from scipy.interpolate import make_interp_spline
 
 from msi_fill.grid import Grid
 from msi_fill.windows import Window
@@ -62,6 +61,8 @@ class GridMap:
 
     def centres(self, window: Window) -> np.ndarray:
         """(2, y, x): the place of each pixel's centre."""
+        from scipy.interpolate import make_interp_spline  # slow to import, and few runs warp
+
         rows, columns, places = self._lattice(window)
         places = make_interp_spline(columns, places, k=1, axis=2)(np.arange(window.left, window.right) + 0.5)
         places = make_interp_spline(rows, places, k=1, axis=1)(np.arange(window.top, window.bottom) + 0.5)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dask.delayed import Delayed
@@ -33,8 +33,8 @@ class Stages:
         return task(function, *args) if self.runner is None else _call(function, *args)
 
     def run(self, function: Callable, *args: Any) -> Any:
-        """As `call`, for work that belongs on a worker."""
-        return self.each("", [task(function, *map(self.share, args))])[0]
+        """As `call`, for work that belongs on a worker. A bar of one step would tell nothing."""
+        return replace(self, quiet=True).each("", [task(function, *map(self.share, args))])[0]
 
     def share(self, value: Any) -> Any:
         return value if self.runner is None else self.runner.share(value)

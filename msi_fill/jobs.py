@@ -77,7 +77,7 @@ def override(path: Path, job: dict[str, Any], given: dict[str, Any]) -> dict[str
     for key, kind in methods.path_settings().items() if settings else ():
         if settings.get(key):
             located = _beside(path, key, settings[key])
-            if kind == "raster" or os.path.exists(located):  # any other is a hub id
+            if kind != "model" or os.path.exists(located):  # any other is a hub id
                 settings[key] = located
     return options | {"set": settings | given.get("set", {})}
 

@@ -16,6 +16,7 @@ from tiny_diffusion import offline_hub, tiny_models  # noqa: F401
 from msi_fill import cli, methods
 from msi_fill.demo import BANDS
 from msi_fill.errors import InputError
+from msi_fill.jobs import override
 from msi_fill.methods.base import Estimate, Learned, Method
 from msi_fill.methods.papers.adafill import AdaFill
 from msi_fill.methods.papers.diffusion import EdgeGuided, SdInpaint
@@ -103,7 +104,9 @@ def test_settings_can_be_listed_without_torch():
     assert "msi_fill.methods.papers.diffusion" in modules and not {"torch", "diffusers"} & set(modules)
 
 
-def test_the_job_files_hold_the_papers_settings():
+def test_the_job_files_hold_the_papers_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def method(name):
         job = tables.job(name)
         return methods.build(job["method"], job.get("lift"), job["set"])
@@ -115,6 +118,13 @@ def test_the_job_files_hold_the_papers_settings():
     paper = {"rate": 1e-4, "crop": 256, "width": 64, "blocks": 8, "history": False, "flips": False, "decay": False}
     assert method("zerofill-paper").first == AdaFill(steps=5000, **paper)
     assert method("adafill-paper").first == AdaFill("adafill.safetensors", steps=1000, **paper)
+
+
+def test_a_jobs_missing_checkpoint_is_not_taken_from_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "adafill.safetensors").touch()
+    options = override(tmp_path / "jobs/job.toml", tables.job("adafill-paper"), {})
+    assert options["set"]["adafill.checkpoint"] == str(tmp_path / "jobs/adafill.safetensors")
 
 
 def test_edge_guided_runs_from_its_job_file(fill, tifs, place, tiny_models):

@@ -58,7 +58,7 @@ def all_settings(name: str, lift: str | None, settings: Mapping[str, Any], flag:
 
 
 def path_settings() -> dict[str, str]:
-    """The settings that name a file, as STAGE.KEY: "raster" or "path"."""
+    """The settings that name a file, as STAGE.KEY, each with its flag."""
     return {
         f"{stage}.{field.name}": flag
         for stage in REGISTRY

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msi_fill.errors import UsageError
 
-PATH_FLAGS = ("raster", "path")  # in a field's metadata: it names a file
+PATH_FLAGS = ("raster", "path", "model")  # in a field's metadata: it names a file; a model may be a hub id
 WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 

@@ -31,7 +31,7 @@ class SdInpaint(Method):
     enlarge: int = field(default=2, metadata={"help": "how many times larger the model sees each window"})
     model: str = field(
         default="stable-diffusion-v1-5/stable-diffusion-inpainting",
-        metadata={"help": "the inpainting model: a hub id or a folder", "path": True},
+        metadata={"help": "the inpainting model: a hub id or a folder", "model": True},
     )
     precision: Literal["float32", "float16", "bfloat16"] = field(
         default="float32", metadata={"help": "the others halve the memory, and coarsen the values"}
@@ -86,11 +86,11 @@ class EdgeGuided(SdInpaint):
         default=None, metadata={"help": "a raster or picture to take edges from, not the history", "raster": True}
     )
     controlnet: str = field(
-        default="lllyasviel/sd-controlnet-hed", metadata={"help": "the ControlNet: a hub id or a folder", "path": True}
+        default="lllyasviel/sd-controlnet-hed", metadata={"help": "the ControlNet: a hub id or a folder", "model": True}
     )
     hed: str = field(
         default="lllyasviel/Annotators",
-        metadata={"help": "the edge detector: a hub id, or a folder with ControlNetHED.pth", "path": True},
+        metadata={"help": "the edge detector: a hub id, or a folder with ControlNetHED.pth", "model": True},
     )
 
     stage: ClassVar[str] = "edge-guided"

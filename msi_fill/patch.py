@@ -11,6 +11,8 @@ import numpy as np
 
 from msi_fill.windows import Window
 
+WHITE = 0.4  # the reflectance that a picture's white becomes, and that the papers and SSIM take as 1
+
 
 class Reason(IntEnum):
     """Why a pixel is a gap: the quality file's `reason` band."""

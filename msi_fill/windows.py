@@ -29,6 +29,11 @@ class Window(NamedTuple):
         top, left = max(self.top, other.top), max(self.left, other.left)
         return Window(top, left, min(self.bottom, other.bottom), min(self.right, other.right))
 
+    @property
+    def ranges(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The rows and the columns, as rasterio takes them."""
+        return (self.top, self.bottom), (self.left, self.right)
+
     def joined(self, other: "Window") -> "Window":
         top, left = min(self.top, other.top), min(self.left, other.left)
         return Window(top, left, max(self.bottom, other.bottom), max(self.right, other.right))

@@ -17,6 +17,7 @@ from msi_fill.engine.tasks import task
 from msi_fill.errors import InputError
 from msi_fill.grid import Grid
 from msi_fill.io.offsets import check_names
+from msi_fill.io.validity import empty_value
 from msi_fill.io.warp import at_resolution
 
 
@@ -72,7 +73,7 @@ def fill(
 
     values = result.values
     if np.ma.isMaskedArray(array):  # what lay under its mask is no data either
-        blank = nodata if nodata is not None else np.nan if values.dtype.kind == "f" else 0
+        blank = empty_value(nodata, values.dtype)
         values = np.where(result.valid, values, values.dtype.type(blank))
     values = values[0] if np.ndim(array) == 2 else values
     if not quality:

@@ -12,7 +12,7 @@ from msi_fill.arrays.assembly import Result
 from msi_fill.arrays.georeference import Labelled, on_grid
 from msi_fill.arrays.layout import Layout, turned
 from msi_fill.arrays.stack import Stack
-from msi_fill.io.validity import to_stored
+from msi_fill.io.validity import empty_value, to_stored
 from msi_fill.scene import Scene
 
 _BAND_ATTRIBUTES = ("long_name", "scales", "offsets")
@@ -64,7 +64,7 @@ def _as_stored(result: Result, positions: Any, scene: Scene, dtype: np.dtype, no
 def _converted(values: np.ndarray, valid: np.ndarray, source: np.ndarray, dtype: np.dtype, nodata: Any) -> np.ndarray:
     numbers = np.where(valid, values, 0).astype(np.float64)
     stored = np.where(source > 0, to_stored(numbers, dtype, [nodata]), numbers.astype(dtype))
-    return np.where(valid, stored, dtype.type(nodata if nodata is not None else np.nan if dtype.kind == "f" else 0))
+    return np.where(valid, stored, dtype.type(empty_value(nodata, dtype)))
 
 
 def _laid_out(dates: Sequence[Any], layout: Layout, like: xr.Variable) -> Any:

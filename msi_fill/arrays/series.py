@@ -10,11 +10,10 @@ from dask.delayed import Delayed
 
 from msi_fill.arrays.assembly import Result, Run
 from msi_fill.engine.dates import mask_kind
-from msi_fill.engine.order import MOST_HISTORIES
+from msi_fill.engine.order import MOST_HISTORIES, covering
 from msi_fill.engine.tasks import Stages, task
-from msi_fill.errors import InputError, UsageError
+from msi_fill.errors import UsageError
 from msi_fill.gaps import masks
-from msi_fill.io.warp import align
 from msi_fill.progress import track
 from msi_fill.scene import Block, Pixels, Scene
 from msi_fill.windows import Window
@@ -68,9 +67,7 @@ def _hiding(scene: Scene, mask: Scene | None, run: Run) -> Scene:
     """The date as a history: what its mask covers is no help to the others."""
     if mask is None:
         return scene
-    aligned = align(mask, scene.grid, mask=True)
-    if aligned is None:
-        raise InputError(f"{mask.name}: no overlap with {scene.name}")
+    aligned = covering(mask, scene, mask=True)
     kind = mask_kind(aligned, scene.grid.window, Stages(run.runner, quiet=True))
     layers = len(aligned.bands)
     layer_of = {band: band for band in range(layers)} if layers == len(scene.bands) else {}

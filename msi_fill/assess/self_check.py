@@ -8,11 +8,10 @@ import numpy as np
 
 from msi_fill.assess.error import ErrorModel, Hidden, by_kind, quantile
 from msi_fill.lessons import Rehearsal, Sample
-from msi_fill.patch import Patch
+from msi_fill.patch import WHITE, Patch
 from msi_fill.result import SelfCheck
 from msi_fill.windows import Window
 
-WHITE = 0.4  # the reflectance that SSIM takes as 1
 MOST_SCORED, SCORED_SIDE = 16, 128  # squares on which SSIM is measured
 
 

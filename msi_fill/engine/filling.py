@@ -11,6 +11,7 @@ from msi_fill.engine.lineup import Lineup, hide_mask
 from msi_fill.engine.order import Order
 from msi_fill.engine.survey import Survey, hides_all_bands
 from msi_fill.errors import FitError
+from msi_fill.io.validity import empty_value
 from msi_fill.patch import Image, Patch, Reason, Source, bounds, distance_to
 from msi_fill.result import GAP_REASONS, Filled, count_difficulty
 from msi_fill.scene import Block, Scene
@@ -115,7 +116,7 @@ class _Canvas:
         self.source = np.zeros(reasons.shape, np.uint8)
         self.error = np.zeros(reasons.shape, np.float32)
         self.difficulty = Counter[str]()
-        self.blank = scene.nodata if scene.nodata is not None else np.nan if scene.dtype.kind == "f" else 0
+        self.blank = empty_value(scene.nodata, scene.dtype)
 
     def paint(self, bands: np.ndarray, there: tuple, pixels: np.ndarray, gaps: np.ndarray, values: np.ndarray) -> None:
         for band, gap, numbers in zip(bands, gaps, values, strict=True):

@@ -74,12 +74,12 @@ def place_order(
         names = ", ".join(history.name for history in histories)
         raise InputError(f"{names}: no overlap with {scene.name}; a history must show the same place")
     rasters = {
-        key.partition(".")[2]: _covering(open_scene(path), scene)
+        key.partition(".")[2]: covering(open_scene(path), scene)
         for key, path in methods.all_settings(*recipe, flag="raster").items()
         if path
     }
     if mask:
-        mask = _covering(mask, scene, mask=True)
+        mask = covering(mask, scene, mask=True)
         if len(mask.bands) not in (1, len(scene.spectral), len(scene.bands)):
             raise InputError(
                 f"{mask.name} has {len(mask.bands)} bands; a mask needs 1, or the scene's {len(scene.bands)}"
@@ -127,7 +127,8 @@ def _check_limits(scene: Scene, histories: Sequence[Scene]) -> None:
             raise InputError(f"{source.name} has no spectral band; name its bands with --bands")
 
 
-def _covering(other: Scene, scene: Scene, mask: bool = False) -> Scene:
+def covering(other: Scene, scene: Scene, mask: bool = False) -> Scene:
+    """`other` on the scene's grid, which it must overlap."""
     if aligned := align(other, scene.grid, mask=mask):
         return aligned
     raise InputError(f"{other.name}: no overlap with {scene.name}")

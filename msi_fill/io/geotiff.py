@@ -57,7 +57,7 @@ class GeoTiff:
     def write(self, window: Window, values: np.ndarray) -> None:
         with checked(self._path, values.nbytes):
             for blocks, whole in self._blocks.add(window, values):
-                self.dataset.write(whole, window=_ranges(blocks))
+                self.dataset.write(whole, window=blocks.ranges)
 
     def write_mask(self, window: Window, valid: np.ndarray, always: bool) -> None:
         """Unless `always`, the file gets a stored mask only if a pixel is invalid, so all wait until the end."""
@@ -87,8 +87,4 @@ class GeoTiff:
             for window, bits in self._masks.items():
                 valid = np.ones(window.shape) if bits is None else np.unpackbits(bits, axis=1, count=window.shape[1])
                 for blocks, whole in mask_blocks.add(window, valid > 0):
-                    dataset.write_mask(whole, window=_ranges(blocks))
-
-
-def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
-    return (window.top, window.bottom), (window.left, window.right)
+                    dataset.write_mask(whole, window=blocks.ranges)

@@ -61,7 +61,7 @@ class RasterPixels(Pixels):
 
     def read(self, window: Window, bands: Sequence[int]) -> Block:
         indexes = [band + 1 for band in bands]
-        ranges = (window.top, window.bottom), (window.left, window.right)
+        ranges = window.ranges
         with self._turn, _reporting(f"{self.name} can't be read to its end: it is truncated or corrupt"):
             dataset = self._handle()
             if len(set(dataset.dtypes)) == 1:

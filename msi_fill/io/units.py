@@ -7,11 +7,11 @@ import numpy as np
 
 from msi_fill.bands import Band
 from msi_fill.io.manifests import LANDSAT_REFLECTANCE
+from msi_fill.patch import WHITE
 from msi_fill.scene import Scene
 
 DN = 1e-4  # reflectance per Sentinel-2 count
 BASELINE_OFFSET = 1000  # counts added since processing baseline 04.00
-WHITE = 0.4  # what a picture's white becomes
 _STRETCH = 0.02, 0.35  # what the 1st and 99th percentiles of other data become
 _FAINTEST_POWER = 1e-6
 

@@ -33,6 +33,13 @@ def can_hold(dtype: np.dtype, value: float) -> bool:
     return low <= value <= high and value == int(value)
 
 
+def empty_value(nodata: float | None, dtype: np.dtype) -> float:
+    """What stands in an entry that is left empty."""
+    if nodata is not None:
+        return nodata
+    return np.nan if dtype.kind == "f" else 0
+
+
 def can_be_padded(scene: Scene) -> bool:
     """Whether pixels that are 0 in every band are missing. In a plain picture they are black."""
     bands = len(scene.spectral)

@@ -67,3 +67,12 @@ class Method(ABC):
 
     @abstractmethod
     def learn(self, sample: Sample, context: Context) -> Learned: ...
+
+
+class SlowMethod(Method):
+    """As the papers' methods work: on one small window at a time, however far it lies from clear ground."""
+
+    window = 256
+    halo = 32
+    quick = False
+    reach = None

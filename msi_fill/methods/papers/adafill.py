@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from msi_fill.errors import InputError, UsageError
-from msi_fill.methods.base import Context, Learned, Method, Roles, Sample
+from msi_fill.methods.base import Context, Learned, Roles, Sample, SlowMethod
 from msi_fill.methods.papers import checks
 
 SMALLEST_CROP = 16
 
 
 @dataclass(frozen=True)
-class AdaFill(Method):
+class AdaFill(SlowMethod):
     checkpoint: str | None = field(
         default=None, metadata={"help": "a .safetensors file from pipelines/pretrain_adafill.py", "path": True}
     )
@@ -29,11 +29,6 @@ class AdaFill(Method):
     flips: bool = field(default=True, metadata={"help": "flip the crops at random"})
     decay: bool = field(default=True, metadata={"help": "lower the rate to 0 along a cosine"})
     save_stages: bool = field(default=False, metadata={"help": "also write stage one's RGB"})
-
-    window = 256
-    halo = 32
-    quick = False
-    reach = None
 
     def __post_init__(self) -> None:
         checks.positive("adafill", rate=self.rate, batch=self.batch, width=self.width, blocks=self.blocks)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import distance_transform_edt
 
 from msi_fill.errors import InputError
-from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Roles, Sample
+from msi_fill.methods.base import Context, Estimate, Learned, Model, Roles, Sample, SlowMethod
 from msi_fill.methods.papers import checks, weights
 from msi_fill.methods.papers.images import rgb_history, white_point
 from msi_fill.patch import Patch
@@ -20,7 +20,7 @@ GREY = 0.5  # what the model knows as a blank
 
 
 @dataclass(frozen=True)
-class SdInpaint(Method):
+class SdInpaint(SlowMethod):
     mask_content: Literal["history", "blank"] = field(
         default="history", metadata={"help": "what the model sees under the mask"}
     )
@@ -40,10 +40,6 @@ class SdInpaint(Method):
     save_stages: bool = field(default=False, metadata={"help": "also write stage one's RGB, and any edge map"})
 
     stage: ClassVar[str] = "sd-inpaint"
-    window = 256
-    halo = 32
-    quick = False
-    reach = None
 
     def __post_init__(self) -> None:
         checks.positive(self.stage, steps=self.steps, enlarge=self.enlarge)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Sample
+from msi_fill.methods.base import Context, Estimate, Learned, Model, Sample, SlowMethod
 from msi_fill.methods.papers import checks
-from msi_fill.methods.papers.images import WHITE, mosaic
-from msi_fill.patch import Image, Patch
+from msi_fill.methods.papers.images import mosaic
+from msi_fill.patch import WHITE, Image, Patch
 
 # Nothing ties down a band that a window hardly sees, so there a strip of the scene's clear ground is fitted as well.
 LEAST_KNOWN = 0.02
@@ -17,7 +17,7 @@ LEAST_SPREAD = 0.005  # reflectance; a flatter band is mostly noise
 
 
 @dataclass(frozen=True)
-class Dip(Method):
+class Dip(SlowMethod):
     steps: int = field(default=4000, metadata={"help": "gradient steps for each window"})
     rate: float = field(default=0.02, metadata={"help": "Adam's learning rate"})
     standardise: bool = field(
@@ -26,11 +26,6 @@ class Dip(Method):
     history: bool | None = field(
         default=None, metadata={"help": "fit the history's bands too; unless set, Direct-DIP does and the lift doesn't"}
     )
-
-    window = 256
-    halo = 32
-    quick = False
-    reach = None
 
     def __post_init__(self) -> None:
         checks.positive("dip", steps=self.steps, rate=self.rate)

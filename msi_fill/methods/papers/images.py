@@ -6,9 +6,7 @@ import numpy as np
 
 from msi_fill.bands import RGB
 from msi_fill.methods.base import Roles
-from msi_fill.patch import Image
-
-WHITE = 0.4  # the reflectance that the papers scale to 1
+from msi_fill.patch import WHITE, Image
 
 
 def has_rgb(roles: Roles) -> bool:

@@ -7,21 +7,16 @@ import numpy as np
 
 from msi_fill.bands import RGB
 from msi_fill.errors import InputError
-from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Roles, Sample
+from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Roles, Sample, SlowMethod
 from msi_fill.methods.papers.dip import Dip
 from msi_fill.methods.papers.images import rgb, rgb_bands
 from msi_fill.patch import Image, Patch
 
 
 @dataclass(frozen=True)
-class TwoStage(Method):
+class TwoStage(SlowMethod):
     first: Method  # is given the scene's red, green and blue alone
     lift: Method
-
-    window = 256
-    halo = 32
-    quick = False
-    reach = None
 
     def __post_init__(self) -> None:
         if isinstance(self.lift, Dip) and self.lift.history is None:

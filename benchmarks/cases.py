@@ -10,7 +10,7 @@ import numpy as np
 import rasterio
 
 from msi_fill import fill_file
-from msi_fill.result import Summary
+from msi_fill.core.result import Summary
 
 CLOUD = 9000  # painted over the gap, so that nothing can read the truth there
 

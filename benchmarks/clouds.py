@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from msi_fill import fill_file
 from msi_fill.demo import BANDS
-from msi_fill.demo.events import EVENTS, blend, paint
+from msi_fill.demo.synthetic import EVENTS, blend, paint
 from msi_fill.errors import TooCloudyError
 
 DONORS = ("tropical", "savanna", "lazio")  # scenes whose clouds are pasted

@@ -16,10 +16,10 @@ from cases import Case, read
 from skimage.metrics import structural_similarity
 
 from msi_fill import fill_file, methods
-from msi_fill.bands import RGB
+from msi_fill.core.bands import RGB
 from msi_fill.errors import InputError, MsiFillError
-from msi_fill.io.sources import open_scene
 from msi_fill.jobs import read_job, setting_key
+from msi_fill.sources import open_scene
 
 PIPELINES = Path(__file__).resolve().parents[1] / "pipelines"
 COLUMNS = ("SSIM whole", "SSIM gap", "RMSE whole", "RMSE gap")

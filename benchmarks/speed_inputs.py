@@ -7,7 +7,7 @@ import numpy as np
 import rasterio
 from rasterio.windows import Window
 
-from msi_fill.io.geotiff import creation_options
+from msi_fill.output.geotiff import creation_options
 
 CLOUD = 9000
 ROWS = 1024

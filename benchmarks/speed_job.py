@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import rasterio
 from rasterio.windows import Window
 
-from msi_fill.io.geotiff import creation_options
+from msi_fill.output.geotiff import creation_options
 
 SIDE = 1024
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
 
-    from msi_fill.result import Summary
+    from msi_fill.core.result import Summary
 
 
 class MsiAccessor:

@@ -3,17 +3,18 @@
 import os
 import signal
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from msi_fill import __version__, methods
+from msi_fill.core.naming import redact
 from msi_fill.errors import MsiFillError, UsageError
 from msi_fill.jobs import override, read_job, setting_key
-from msi_fill.naming import redact
 from msi_fill.options import Options
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 FAILED, WRONG_USAGE, TOO_CLOUDY, INTERRUPTED = 1, 2, 3, 130
 NOT_IN_JOBS = ("job", "demo", "list_settings", "version")
+LISTS = ("aoi", "at", "bands", "keep_bands", "mask_values")  # typed with commas, or a list in a job file
 EPILOG = """\b
 Examples:
   msi-fill --demo
@@ -32,12 +34,12 @@ Exit status: 0 done, 1 a scene failed, 2 wrong usage,
 3 nothing failed but a scene was too cloudy to fill."""
 
 
-class Names(click.ParamType):
-    name = "B02,B03,..."
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[str]:
-        names = value if isinstance(value, list) else str(value).split(",")
-        return [str(name).strip() for name in names]
+def _shared_options(command: Callable) -> Callable:
+    for each in reversed(fields(Options)):
+        flags = [f"--{each.name.replace('_', '-')}", *["-q"] * (each.name == "quiet")]
+        kind = {} if each.metadata.get("is_flag") else {"type": click.UNPROCESSED}
+        command = click.option(*flags, **kind | each.metadata)(command)
+    return command
 
 
 @click.command(epilog=EPILOG, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -45,33 +47,13 @@ class Names(click.ParamType):
 @click.option("--history", metavar="PATH", multiple=True, help="Another date of the place, or a pattern. Repeatable.")
 @click.option("--mask", metavar="PATH", help="The scene's gaps (non-zero, SCL or QA), in place of cloud detection.")
 @click.option("-o", "--output", metavar="PATH", help="Output file, or folder. Default: NAME_filled.tif by the scene.")
-@click.option("--method", metavar="NAME", help=f"{', '.join(methods.NAMES)}. Default: {Options.method}.")
-@click.option(
-    "--lift",
-    metavar="NAME",
-    help=f"Stage two of a two-stage method: {', '.join(methods.LIFTS)}. Default: {methods.LIFTS[0]}.",
-)
-@click.option("--set", metavar="STAGE.KEY=VALUE", multiple=True, help="A method's setting. Repeatable.")
-@click.option("--list-settings", is_flag=True, help="List every method's settings and exit.")
-@click.option("--no-clouds", is_flag=True, help="Detect no clouds anywhere.")
-@click.option("--no-scene-clouds", is_flag=True, help="Detect clouds in the histories only.")
-@click.option("--aoi", metavar="PATH_OR_BOUNDS", type=click.UNPROCESSED, help="Only this GeoJSON area or W,S,E,N.")
-@click.option("--max-error", metavar="VALUE", type=float, help="Leave empty where error90 is larger.")
-@click.option("--bands", type=Names(), help="Band names for files that carry none.")
-@click.option("--keep-bands", type=Names(), help="The bands to write. Default: all.")
-@click.option("--resolution", metavar="METRES", type=float, help="For sources with several grids. Default: finest.")
-@click.option("--offset", metavar="[FILE=]DN", multiple=True, help="The DN of zero reflectance, such as 1000 or 0.")
+@_shared_options
 @click.option("--report", is_flag=True, help="Also write NAME_filled.report.html.")
 @click.option("--cog", is_flag=True, help="Write Cloud Optimized GeoTIFFs, with overviews.")
 @click.option("--overwrite", is_flag=True, help="Replace existing outputs.")
 @click.option("--json", is_flag=True, help="Print one JSON line a scene on standard output.")
 @click.option("--job", metavar="FILE", type=Path, help="A TOML file of these options; the command line overrides it.")
-@click.option("--seed", metavar="N", type=int, help="Default: 0.")
-@click.option("--device", metavar="NAME", help="auto (default), cpu, cuda, cuda:1 or mps.")
-@click.option("--window", metavar="PIXELS", type=int, help="Side of the squares filled at a time.")
-@click.option("--workers", metavar="N", type=int, help="Windows at a time. Default: one a core, to 16.")
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed scheduler.")
-@click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
+@click.option("--list-settings", is_flag=True, help="List every method's settings and exit.")
 @click.option("--demo", is_flag=True, help="Make a synthetic scene in msi-fill-demo/ and fill it.")
 @click.version_option(__version__, prog_name="msi-fill", message="%(prog)s %(version)s")
 @click.pass_context
@@ -105,7 +87,9 @@ def _merged(context: click.Context, typed: dict[str, Any], job: Path | None) -> 
     """The options that were given: the job file's, overridden by the command line's."""
     given = {name: value for name, value in typed.items() if value is not False and value not in (None, ())}
     given["set"] = dict(map(_setting, typed["set"]))
-    return override(job, _job_options(context, job), given) if job else given
+    options = override(job, _job_options(context, job), given) if job else given
+    names = {key: options[key] for key in ("bands", "keep_bands") if isinstance(options.get(key), str)}
+    return options | {key: [name.strip() for name in text.split(",")] for key, text in names.items()}
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -121,13 +105,12 @@ def _job_options(context: click.Context, job: Path) -> dict[str, Any]:
     options = read_job(job, parameters)
     for name, value in options.items():
         parameter = parameters[name]
-        if name == "set" or parameter.multiple or parameter.nargs < 0 or parameter.type is click.UNPROCESSED:
+        if parameter.multiple or parameter.nargs < 0 or name in LISTS:
             continue
-        is_names = isinstance(parameter.type, Names)
         try:
-            if isinstance(value, dict) or (isinstance(value, list) and not is_names):
+            if isinstance(value, dict | list):
                 raise click.BadParameter("it takes one value")
-            options[name] = parameter.type.convert(value if is_names else str(value), parameter, context)
+            options[name] = parameter.type.convert(str(value), parameter, context)
         except click.BadParameter as error:
             raise UsageError(f"{job}: {name.replace('_', '-')}: {error.message}") from error
     return options

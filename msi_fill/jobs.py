@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from msi_fill import methods
+from msi_fill.core.naming import is_pattern, is_remote
 from msi_fill.errors import UsageError
-from msi_fill.naming import is_pattern, is_remote
 from msi_fill.options import Options
 
 SYNONYMS = {"scene": "scenes", "histories": "history"}

@@ -8,20 +8,20 @@ import click
 import numpy as np
 
 from msi_fill import methods
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image, Patch
+from msi_fill.core.scene import Scene
 from msi_fill.engine.dates import probe_windows
 from msi_fill.errors import InputError, MsiFillError
-from msi_fill.io.radiometry import Radiometry, decide
-from msi_fill.io.sources import open_scene
-from msi_fill.io.warp import align
 from msi_fill.jobs import read_job
 from msi_fill.methods.base import Context
 from msi_fill.methods.papers.adafill_fit import AdaFillFit, network_input
 from msi_fill.methods.papers.adafill_network import save
 from msi_fill.methods.papers.images import has_rgb, rgb, white_point
-from msi_fill.patch import Image, Patch
 from msi_fill.progress import say
-from msi_fill.scene import Scene
-from msi_fill.windows import Window
+from msi_fill.sources import open_scene
+from msi_fill.sources.align import align
+from msi_fill.sources.radiometry import Radiometry, decide
 
 SUFFIXES = {".tif", ".tiff", ".jp2", ".vrt", ".png", ".jpg", ".jpeg"}
 TILE = 512

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from msi_fill.bands import RGB
+from msi_fill.core.bands import RGB
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image, Patch
 from msi_fill.methods.base import Context, Sample
-from msi_fill.patch import Image, Patch
-from msi_fill.windows import Window
 
 ROOT = Path(__file__).resolve().parents[1]
 GAP = np.s_[..., 8:20, 10:24]

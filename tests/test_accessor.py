@@ -15,9 +15,9 @@ from distributed import Client, LocalCluster
 import msi_fill
 from msi_fill.arrays import pixels
 from msi_fill.arrays.series import nearest
+from msi_fill.core.scene import Scene
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import CRS, TRANSFORM
-from msi_fill.scene import Scene
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 

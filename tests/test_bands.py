@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from msi_fill import bands
+from msi_fill.core import bands
 from msi_fill.demo import BANDS
 from msi_fill.errors import InputError, UsageError
-from msi_fill.io.sources import open_scene
+from msi_fill.sources import open_scene
 
 EARTH_ENGINE_EXTRAS = ["AOT", "WVP", "SCL", "TCI_R", "TCI_G", "TCI_B", "MSK_CLDPRB", "MSK_SNWPRB", "QA10", "QA60"]
 

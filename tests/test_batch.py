@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import rasterio
 
+from msi_fill.core.naming import input_names, output_paths, redact
 from msi_fill.demo import landscape
 from msi_fill.demo.synthetic import TRANSFORM
 from msi_fill.errors import InputError, UsageError
 from msi_fill.files import pool
 from msi_fill.files.batch import fill_files
-from msi_fill.naming import input_names, output_paths, redact
 from msi_fill.options import Options
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}

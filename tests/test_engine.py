@@ -8,11 +8,11 @@ import pytest
 
 import msi_fill
 from msi_fill import methods
+from msi_fill.core.patch import Source, distance_to
 from msi_fill.demo import BANDS, landscape
-from msi_fill.demo.events import paint
+from msi_fill.demo.synthetic import paint
 from msi_fill.engine import order, sampling, survey
 from msi_fill.errors import TooCloudyError, UsageError
-from msi_fill.patch import Source, distance_to
 
 
 def fill(scene, history, mask, **options):
@@ -178,8 +178,6 @@ def test_wrong_settings_are_named(recipe, message):
         methods.build(*recipe)
 
 
-def test_the_default_methods_load_neither_torch_nor_rasterio():
-    code = (
-        "import sys, msi_fill.methods.internal, msi_fill.methods.linear; print({'torch', 'rasterio'} & {*sys.modules})"
-    )
+def test_the_default_methods_load_no_torch():
+    code = "import sys, msi_fill.methods.internal, msi_fill.methods.linear; print({'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -21,7 +21,7 @@ from msi_fill import cli
 from msi_fill.demo import landscape
 from msi_fill.errors import InputError, OutputError
 from msi_fill.files.single import fill_file
-from msi_fill.io.writer import Writer
+from msi_fill.output.geotiff import Writer
 
 NAMES = ["scene_filled.quality.tif", "scene_filled.tif"]
 
@@ -69,7 +69,7 @@ def case(tifs, tmp_path):
 
 def in_a_process(function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["msi_fill.files.batch", "msi_fill.methods.linear", "pytest"])
+    context.set_forkserver_preload(["msi_fill.files.batch", "msi_fill.methods.regression", "pytest"])
     process = context.Process(target=function, args=arguments)
     process.start()
     process.join()
@@ -119,10 +119,10 @@ def test_a_terminated_overwrite_keeps_the_old_output(case, stop):
 
 
 def fill_within(case, limit, threads, logs):
-    from msi_fill.io import writer
+    from msi_fill.output import geotiff
 
-    create = writer.GeoTiff
-    writer.GeoTiff = lambda *arguments: create(*arguments[:-1], threads)
+    create = geotiff.GeoTiff
+    geotiff.GeoTiff = lambda *arguments: create(*arguments[:-1], threads)
     if not logs:
         logging.disable()
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))

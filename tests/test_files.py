@@ -11,13 +11,11 @@ import rasterio
 import rasterio.shutil
 
 from msi_fill import __version__
+from msi_fill.core.grid import Grid, Window
 from msi_fill.errors import InputError, OutputError, TooCloudyError, UsageError
 from msi_fill.files.single import fill_file
-from msi_fill.grid import Grid
-from msi_fill.io.blocks import WholeBlocks
-from msi_fill.io.geotiff import GeoTiff
-from msi_fill.io.staging import claim
-from msi_fill.windows import Window
+from msi_fill.output.geotiff import GeoTiff, WholeBlocks
+from msi_fill.output.publish import claim
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 

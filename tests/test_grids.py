@@ -8,13 +8,11 @@ from affine import Affine
 from rasterio.crs import CRS
 from rasterio.warp import calculate_default_transform, reproject, transform_bounds
 
+from msi_fill.core.grid import LON_LAT, Grid, Window
 from msi_fill.demo import synthetic
 from msi_fill.errors import InputError, UsageError
-from msi_fill.grid import LON_LAT, Grid
-from msi_fill.io.region import aoi_window
-from msi_fill.io.sources import open_mask, open_scene
-from msi_fill.io.warp import align
-from msi_fill.windows import Window
+from msi_fill.sources import open_mask, open_scene
+from msi_fill.sources.align import align, aoi_window
 
 UTM, TRANSFORM = CRS.from_user_input(synthetic.CRS), synthetic.TRANSFORM
 GRID = Grid(96, 96, TRANSFORM, UTM)

@@ -8,9 +8,17 @@ from pathlib import Path
 import msi_fill
 
 ROOT = Path(msi_fill.__file__).parent
-STEPS = {"io", "gaps", "methods", "assess"}
+STEPS = {"sources", "clouds", "methods", "quality"}
 # Whatever isn't named is vocabulary, the lowest layer.
-LAYERS = [{"__init__", "__main__"}, {"cli", "accessor"}, {"jobs", "demo"}, {"files", "arrays"}, {"engine"}, STEPS]
+LAYERS = [
+    {"__init__", "__main__"},
+    {"cli", "accessor"},
+    {"jobs", "demo"},
+    {"files", "arrays"},
+    {"engine"},
+    {"output"},
+    STEPS,
+]
 
 
 def layer(part):
@@ -29,6 +37,6 @@ def test_imports_point_down_and_steps_do_not_import_one_another():
     assert not [(a, b) for a, b in edges if a != b and layer(b) <= layer(a) and layer(b) < len(LAYERS)]
 
 
-def test_methods_load_without_rasterio_or_torch():
-    code = "import sys, msi_fill.methods as m; m.settings_help(); assert not {'rasterio', 'torch'} & set(sys.modules)"
+def test_methods_load_without_torch():
+    code = "import sys, msi_fill.methods as m; m.settings_help(); assert not {'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,15 +5,14 @@ import pytest
 from scipy import ndimage
 from skimage.metrics import structural_similarity
 
-from msi_fill.assess.self_check import ssim_map
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import WHITE, Sample, count_depths
 from msi_fill.engine.packed import PackedMap
-from msi_fill.lessons import Sample, count_depths
-from msi_fill.methods.learned import lattice, network
-from msi_fill.methods.learned.gaussian import Gaussian
-from msi_fill.methods.learned.regional import Regional
-from msi_fill.methods.learned.spread import SCREENING, Links, spread
-from msi_fill.patch import WHITE
-from msi_fill.windows import Window
+from msi_fill.methods.regression import lattice, network
+from msi_fill.methods.regression.gaussian import Gaussian
+from msi_fill.methods.regression.regional import Regional
+from msi_fill.methods.regression.spread import SCREENING, Links, spread
+from msi_fill.quality.self_check import ssim_map
 
 
 def exact_spread(values, known, links):

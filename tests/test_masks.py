@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from msi_fill.bands import Band
+from msi_fill.clouds import footprint
+from msi_fill.core.bands import Band
+from msi_fill.core.scene import Block
 from msi_fill.demo import landscape
-from msi_fill.gaps import footprint, masks
-from msi_fill.scene import Block
+from msi_fill.sources import masks
 
 LAND, WATER, SNOW, CLOUD, SHADOW, CIRRUS, DILATED = 21824, 21952, 30048, 22280, 23888, 54596, 21762  # QA_PIXEL
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from papers_support import GAP, filled, ground, image, learned, patch_of, rmse
 
-from msi_fill.bands import RGB
+from msi_fill.core.bands import RGB
 from msi_fill.errors import FitError, UsageError
 from msi_fill.methods.base import Context
 from msi_fill.methods.papers import fitting

@@ -7,12 +7,11 @@ import pytest
 from affine import Affine
 
 from msi_fill.arrays.stack import Stack
-from msi_fill.bands import Band
+from msi_fill.core.bands import Band
+from msi_fill.core.grid import Grid
 from msi_fill.demo import BANDS
 from msi_fill.errors import UsageError
-from msi_fill.grid import Grid
-from msi_fill.io.offsets import check_names, offset_for
-from msi_fill.io.radiometry import decide
+from msi_fill.sources.radiometry import check_names, decide, offset_for
 
 LANDSAT = [f"SR_B{number}" for number in range(1, 8)]
 

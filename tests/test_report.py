@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from msi_fill.assess import panels
-from msi_fill.assess.panels_figure import figure
-from msi_fill.assess.report import Report
-from msi_fill.bands import Band
-from msi_fill.patch import Reason
-from msi_fill.result import Filled, SelfCheck, Summary
-from msi_fill.windows import Window
+from msi_fill.core.bands import Band
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Reason
+from msi_fill.core.result import Filled, SelfCheck, Summary
+from msi_fill.output import pictures
+from msi_fill.output.pictures import figure
+from msi_fill.output.report import Report
 
 MARKUP = '<img src=x onerror="document.title=1"></title>{{ 7*7 }}$\\frac$'
 BANDS = [Band(MARKUP, "blue"), Band("B03", "green"), Band("B04", "red"), Band("B08", "nir"), Band("B12", "swir22")]
@@ -45,8 +45,8 @@ def page_of(filled, summary=SUMMARY, bands=BANDS):
 
 
 def test_thumbnails_are_the_same_however_the_windows_fall(filled, monkeypatch):
-    monkeypatch.setattr(panels, "SIDE", 20)
-    thumbnails = panels.Thumbnails(filled.window.shape, BANDS)
+    monkeypatch.setattr(pictures, "SIDE", 20)
+    thumbnails = pictures.Thumbnails(filled.window.shape, BANDS)
     for window in filled.window.tiles(31):
         thumbnails.add(window, *(a[:, *window.within()] for a in (filled.before, filled.values, filled.quality)))
     assert (thumbnails.after == filled.values[:, ::5, ::5]).all()

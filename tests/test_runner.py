@@ -17,7 +17,7 @@ from msi_fill.engine.runner import Runner
 from msi_fill.errors import MsiFillError
 from msi_fill.files.batch import fill_files
 from msi_fill.files.single import fill_file
-from msi_fill.io.writer import Writer
+from msi_fill.output.geotiff import Writer
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True, "window": 16}
 LOOPBACK = {

@@ -6,13 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from msi_fill.clouds import detector
+from msi_fill.clouds.evidence import CERTAIN, SURE, Evidence
+from msi_fill.core.patch import Image, Reason
 from msi_fill.demo import BANDS, landscape
-from msi_fill.demo.events import EVENTS, blend, paint
-from msi_fill.demo.sky import CLOUD, SHADE
+from msi_fill.demo.synthetic import CLOUD, EVENTS, SHADE, blend, paint
 from msi_fill.engine import screening
-from msi_fill.gaps import detector
-from msi_fill.gaps.evidence import CERTAIN, SURE, Evidence
-from msi_fill.patch import Image, Reason
 
 SIZE = 192
 ROLES = {"B02": "blue", "B03": "green", "B04": "red", "B08": "nir", "B11": "swir16", "B12": "swir22"}

@@ -16,7 +16,7 @@ from rasterio.enums import ColorInterp
 from msi_fill import InputError, fill_file
 from msi_fill.demo import BANDS
 from msi_fill.demo.synthetic import TRANSFORM
-from msi_fill.io.sources import input_files, open_mask, open_scene
+from msi_fill.sources import input_files, open_mask, open_scene
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 SAFE_XML = """<n1:Level-2A_User_Product xmlns:n1="urn:s2"><PRODUCT_START_TIME>2023-05-04T10:00:00Z</PRODUCT_START_TIME>

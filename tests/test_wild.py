@@ -5,7 +5,7 @@ import pytest
 import rasterio
 
 from msi_fill import InputError, TooCloudyError, fill_file
-from msi_fill.io.sources import open_scene
+from msi_fill.sources import open_scene
 
 CLEAR_SAFE, OVERCAST_SAFE = "safe-l1c-n0510-pair/S2A*", "safe-l1c-n0510-pair/S2B*"
 

@@ -14,17 +14,17 @@ import numpy as np
 
 from msi_fill import methods
 from msi_fill.arrays.stack import Stack
+from msi_fill.core.grid import Grid
+from msi_fill.core.result import QUALITY_LAYERS, Summary
+from msi_fill.core.scene import Scene
 from msi_fill.engine import pipeline
 from msi_fill.engine.runner import Runner, start_runner
 from msi_fill.engine.tasks import task
 from msi_fill.errors import UsageError
-from msi_fill.grid import Grid
-from msi_fill.io.sources import open_mask, open_scene
 from msi_fill.methods.base import Method
 from msi_fill.options import Options
 from msi_fill.progress import say, track
-from msi_fill.result import QUALITY_LAYERS, Summary
-from msi_fill.scene import Scene
+from msi_fill.sources import open_mask, open_scene
 
 Given = Stack | str | os.PathLike
 
@@ -83,7 +83,7 @@ def start(keywords: dict[str, Any], lazy: bool) -> Iterator[Run]:
         likely = get_close_matches(unknown[0], known, 1) or known
         raise UsageError(f"fill() has no option {unknown[0]}; try {', '.join(likely)}")
     options = Options(**keywords)
-    method = methods.build(options.method, options.lift, options.set)  # wrong usage is reported before wrong data
+    method = methods.build(*options.stages)  # wrong usage is reported before wrong data
     if lazy:
         yield Run(options, method, None)
     else:

@@ -11,12 +11,11 @@ import xarray as xr
 from dask.delayed import Delayed
 
 from msi_fill.arrays.assembly import Result, error_ratios
-from msi_fill.arrays.georeference import Labelled
-from msi_fill.arrays.layout import Layout
+from msi_fill.core.patch import Reason, Source
+from msi_fill.core.result import QUALITY_LAYERS, SelfCheck, Summary
 from msi_fill.engine.tasks import task
 from msi_fill.errors import UsageError
-from msi_fill.patch import Reason, Source
-from msi_fill.result import QUALITY_LAYERS, SelfCheck, Summary
+from msi_fill.sources.xarray import Labelled, Layout
 
 LAYERS = {name: f"fill_{name}" for name in QUALITY_LAYERS}
 SUMMARY = "fill_summary"
@@ -40,6 +39,8 @@ def coordinates(layout: Layout, results: Sequence[Result], bands: Sequence[str])
         LAYERS["source"]: layer("source", np.uint8, _flags(list(Source))),
         LAYERS["error90"]: layer("error90", np.float32, {"bands": json.dumps(list(bands))}),
         LAYERS["reason"]: layer("reason", np.uint8, _flags(reasons)),
+        LAYERS["days"]: layer("days", np.float32, {}),
+        LAYERS["conflict"]: layer("conflict", np.uint8, {}),
         SUMMARY: xr.Variable(dated, joined([_text(result.summary) for result in results])),
     }
 

@@ -9,15 +9,14 @@ import numpy as np
 import xarray as xr
 
 from msi_fill.arrays.assembly import Given, Run, is_path, listed, start
-from msi_fill.arrays.georeference import Labelled
-from msi_fill.arrays.layout import Layout
 from msi_fill.arrays.relabel import relabel
 from msi_fill.arrays.series import fill_dates, nearest
 from msi_fill.arrays.stack import CHUNK, Stack
+from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError
-from msi_fill.io.offsets import check_names
-from msi_fill.io.warp import at_resolution
-from msi_fill.scene import Scene
+from msi_fill.sources.align import at_resolution
+from msi_fill.sources.radiometry import check_names
+from msi_fill.sources.xarray import Labelled, Layout
 
 
 def fill(data: Labelled, history: Any, mask: Any, max_days: float | None, keywords: dict[str, Any]) -> Labelled:

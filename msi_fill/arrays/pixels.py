@@ -11,10 +11,10 @@ import numpy as np
 from dask.delayed import Delayed
 
 from msi_fill.arrays.regraph import Reloadable
+from msi_fill.core.grid import Window
+from msi_fill.core.scene import Block, Pixels
 from msi_fill.engine.tasks import task
-from msi_fill.io.validity import not_nodata
-from msi_fill.scene import Block, Pixels
-from msi_fill.windows import Window
+from msi_fill.sources.layers import not_nodata
 
 _KEPT_PIXELS = 1024**2  # a date this small is loaded once, and not afresh for each pass
 

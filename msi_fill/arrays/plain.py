@@ -12,13 +12,13 @@ from dask.delayed import Delayed
 
 from msi_fill.arrays.assembly import Given, error_ratios, is_path, listed, start
 from msi_fill.arrays.stack import Stack
-from msi_fill.bands import Band
+from msi_fill.core.bands import Band
+from msi_fill.core.grid import Grid
 from msi_fill.engine.tasks import task
 from msi_fill.errors import InputError
-from msi_fill.grid import Grid
-from msi_fill.io.offsets import check_names
-from msi_fill.io.validity import empty_value
-from msi_fill.io.warp import at_resolution
+from msi_fill.sources.align import at_resolution
+from msi_fill.sources.layers import empty_value
+from msi_fill.sources.radiometry import check_names
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def fill(
     values = values[0] if np.ndim(array) == 2 else values
     if not quality:
         return values
-    source, error90, reason = result.quality
+    source, error90, reason = result.quality[:3]
     names = [scene.bands[index].name for index in result.bands if scene.bands[index].spectral]
     return values, Quality(source.astype(np.uint8), error90, reason.astype(np.uint8), result.summary, names)
 

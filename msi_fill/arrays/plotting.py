@@ -6,10 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from msi_fill.arrays import carried
-from msi_fill.arrays.georeference import Labelled, on_grid
-from msi_fill.arrays.layout import Layout
-from msi_fill.assess.panels_figure import figure
 from msi_fill.errors import UsageError
+from msi_fill.output.pictures import figure
+from msi_fill.sources.xarray import Labelled, Layout, on_grid
 
 
 def plot(filled: Labelled, before: Labelled | None) -> Figure:

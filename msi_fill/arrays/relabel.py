@@ -9,11 +9,10 @@ import xarray as xr
 
 from msi_fill.arrays import carried
 from msi_fill.arrays.assembly import Result
-from msi_fill.arrays.georeference import Labelled, on_grid
-from msi_fill.arrays.layout import Layout, turned
 from msi_fill.arrays.stack import Stack
-from msi_fill.io.validity import empty_value, to_stored
-from msi_fill.scene import Scene
+from msi_fill.core.scene import Scene
+from msi_fill.sources.layers import empty_value, to_stored
+from msi_fill.sources.xarray import Labelled, Layout, on_grid, turned
 
 _BAND_ATTRIBUTES = ("long_name", "scales", "offsets")
 

@@ -9,14 +9,14 @@ import numpy as np
 from dask.delayed import Delayed
 
 from msi_fill.arrays.assembly import Result, Run
+from msi_fill.core.grid import Window
+from msi_fill.core.scene import Block, Pixels, Scene
 from msi_fill.engine.dates import mask_kind
 from msi_fill.engine.order import MOST_HISTORIES, covering
 from msi_fill.engine.tasks import Stages, task
 from msi_fill.errors import UsageError
-from msi_fill.gaps import masks
 from msi_fill.progress import track
-from msi_fill.scene import Block, Pixels, Scene
-from msi_fill.windows import Window
+from msi_fill.sources import masks
 
 CANDIDATES = 24  # the dates that the engine chooses among, unless max_days says how far to look
 

@@ -9,11 +9,11 @@ import dask.array as da
 import numpy as np
 
 from msi_fill.arrays.pixels import ArrayPixels, DaskPixels
-from msi_fill.bands import Band
+from msi_fill.core.bands import Band
+from msi_fill.core.grid import Grid
+from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError
-from msi_fill.grid import Grid
-from msi_fill.io.describe import describe, describe_mask
-from msi_fill.scene import Scene
+from msi_fill.sources.infer import describe, describe_mask
 
 CHUNK = 1024
 

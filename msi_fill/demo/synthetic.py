@@ -1,4 +1,4 @@
-"""Dates of one made-up place, with and without their clouds."""
+"""Dates of one made-up place, with their clouds and with events on the ground."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,26 @@ import numpy as np
 import rasterio
 from affine import Affine
 
-from msi_fill.demo.ground import Ground
-from msi_fill.demo.sky import overcast
+from msi_fill.demo.ground import WATER, Ground, fractal
+
+CLOUD = np.array((5600, 5500, 5300, 5500, 5550, 5800, 6000, 5800, 6100, 2900, 90, 4700, 3600), np.float32)
+# What is left in full shadow: skylight and the air's glow, both strongest in the blue.
+SHADE = np.array((0.86, 0.76, 0.63, 0.52, 0.46, 0.38, 0.36, 0.33, 0.33, 0.35, 0.8, 0.25, 0.24), np.float32)
+SHADOW_OFFSET = (14, 10)  # pixels up and to the left
+
+
+def overcast(rng: np.random.Generator, image: np.ndarray, cover: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The image with `cover` of its pixels under cloud or shadow, and where each of the two falls."""
+    height, width = image.shape[1:]
+    up, left = SHADOW_OFFSET
+    depth = fractal(rng, (height + up, width + left), 64, 0.45)
+    overhead, sunward = depth[:height, :width], depth[up:, left:]
+    base = np.quantile(np.maximum(overhead, sunward), 1 - cover) if cover else np.inf
+    opacity, shadow = (1 - np.exp(-4 * np.maximum(layer - base, 0)) for layer in (overhead, sunward))
+    billows = 0.9 + 0.08 * fractal(rng, (height, width), 16) + 0.25 * np.clip(overhead - sunward, -0.6, 0.6)
+    shaded = image * (1 - shadow * (1 - SHADE[:, None, None]))
+    return shaded + opacity * (CLOUD[:, None, None] * billows - shaded), opacity > 0, shadow > 0
+
 
 BANDS = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12")
 CRS = "EPSG:32633"
@@ -82,3 +100,20 @@ def landscape(
 
 def _stored(image: np.ndarray) -> np.ndarray:
     return np.maximum(image.round(), 1).astype(np.uint16)
+
+
+SNOW = (8100, 8000, 7800, 8000, 8000, 7900, 7700, 7200, 7200, 3800, 60, 800, 650)
+CHAR = (1150, 900, 700, 650, 720, 820, 900, 900, 1000, 350, 12, 1600, 1600)
+# Each event's spectrum, and how much of the ground's own texture shows through it.
+EVENTS = {"flood": (WATER, 0.02), "burn": (CHAR, 0.2), "snow": (SNOW, 0.2)}
+
+
+def paint(values: np.ndarray, names: Sequence[str], event: str, where: np.ndarray) -> np.ndarray:
+    """The (band, y, x) stack after a flood, a burn or snow on `where`."""
+    spectrum, showing = EVENTS[event]
+    cover = np.array([spectrum[BANDS.index(name)] for name in names])[:, None, None]
+    return blend(values, cover, (1 - showing) * where)
+
+
+def blend(values: np.ndarray, cover: np.ndarray, opacity: np.ndarray) -> np.ndarray:
+    return ((1 - opacity) * values + opacity * cover).round().astype(values.dtype)

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image
+from msi_fill.core.scene import Block, Scene
 from msi_fill.engine import screening
 from msi_fill.engine.packed import PackedMap
 from msi_fill.engine.tasks import Stages, after, staged, task
-from msi_fill.gaps import masks
-from msi_fill.io.layers import Unread
-from msi_fill.io.radiometry import Radiometry, decide
-from msi_fill.patch import Image
-from msi_fill.scene import Block, Scene
-from msi_fill.windows import Window
+from msi_fill.sources import masks
+from msi_fill.sources.layers import Unread
+from msi_fill.sources.radiometry import Radiometry, decide
 
 PROBE = 256
 PROBES_A_SIDE = 3

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image, Patch, Reason, Source, bounds, distance_to
+from msi_fill.core.result import GAP_REASONS, Filled, count_difficulty
+from msi_fill.core.scene import Block, Scene
 from msi_fill.engine.dates import Date
 from msi_fill.engine.learning import Knowledge
 from msi_fill.engine.lineup import Lineup, hide_mask
 from msi_fill.engine.order import Order
 from msi_fill.engine.survey import Survey, hides_all_bands
 from msi_fill.errors import FitError
-from msi_fill.io.validity import empty_value
-from msi_fill.patch import Image, Patch, Reason, Source, bounds, distance_to
-from msi_fill.result import GAP_REASONS, Filled, count_difficulty
-from msi_fill.scene import Block, Scene
-from msi_fill.windows import Window
+from msi_fill.sources.layers import empty_value
 
 
 def fill_window(
@@ -142,7 +142,7 @@ class _Canvas:
         outside = _count(self.reasons == Reason.OUTSIDE.value)
         counts.update(filled=counts.total(), pixels=empty.size, outside=outside, empty=_count(empty) - outside)
         counts.update(self.difficulty)
-        quality = np.stack([self.source, self.error, self.reasons], dtype=np.float32)
+        quality = np.stack([self.source, self.error, self.reasons, 0 * self.error, 0 * self.source], dtype=np.float32)
         kept = slice(None) if order.bands == list(range(len(self.values))) else order.bands
         window = core.moved(-order.output.top, -order.output.left)
         return Filled(window, self.values[kept], self.valid[kept], quality, counts, self.before[kept], layers)

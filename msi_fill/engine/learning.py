@@ -5,17 +5,16 @@ from itertools import compress
 
 import numpy as np
 
-from msi_fill.assess import childmasks
-from msi_fill.assess.error import ErrorModel, calibrate
-from msi_fill.assess.self_check import self_check
+from msi_fill.core.patch import Patch, Reason, Sample
+from msi_fill.core.result import SelfCheck
 from msi_fill.engine.lineup import UNRELATED, Lineup
 from msi_fill.engine.order import Order
 from msi_fill.engine.survey import Survey
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError
-from msi_fill.lessons import Sample
 from msi_fill.methods.base import Model
-from msi_fill.patch import Patch, Reason
-from msi_fill.result import SelfCheck
+from msi_fill.quality import holdout
+from msi_fill.quality.error_model import ErrorModel, calibrate
+from msi_fill.quality.self_check import self_check
 
 LEAST_CLEAR = 0.02
 
@@ -40,14 +39,14 @@ def learn(order: Order, lineup: Lineup, survey: Survey, sample: Sample) -> Knowl
         return Knowledge(live)
 
     sample = _only_bands(sample, live)
-    sample = replace(sample, folds=childmasks.folds(sample, order.method.folds, order.context.rng("child masks")))
+    sample = replace(sample, folds=holdout.folds(sample, order.method.folds, order.context.rng("child masks")))
     learned = order.method.learn(sample, order.context)
-    if not learned.rehearsals:
+    if not learned.holdouts:
         return Knowledge(live, learned.model, tags=learned.tags)
     units = (np.array(order.written) / np.abs(lineup.scene.radiometry.scale))[live]  # 0 for bands that aren't written
-    errors = calibrate(learned.rehearsals, sample, units)
+    errors = calibrate(learned.holdouts, sample, units)
     names = list(compress(order.spectral_names, live))
-    check = self_check(learned.rehearsals, sample, errors, units, names) if errors else None
+    check = self_check(learned.holdouts, sample, errors, units, names) if errors else None
     return Knowledge(live, learned.model, errors, check, learned.tags)
 
 

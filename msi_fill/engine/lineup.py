@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image
+from msi_fill.core.scene import Scene
 from msi_fill.engine import screening
 from msi_fill.engine.dates import Date
-from msi_fill.gaps import masks
 from msi_fill.methods import affinity
-from msi_fill.patch import Image
-from msi_fill.scene import Scene
-from msi_fill.windows import Window
+from msi_fill.sources import masks
 
 MOST_GUIDES = 8
 UNRELATED = "nothing in it matches the scene"

@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msi_fill import bands as band_names
 from msi_fill import methods
+from msi_fill.core import bands as band_names
+from msi_fill.core.grid import Window
+from msi_fill.core.scene import Scene
 from msi_fill.engine import screening
 from msi_fill.errors import InputError, UsageError
-from msi_fill.io.region import aoi_window
-from msi_fill.io.sources import open_scene
-from msi_fill.io.warp import align
 from msi_fill.methods.base import Context, Method, Roles
 from msi_fill.options import Options
-from msi_fill.scene import Scene
-from msi_fill.windows import Window
+from msi_fill.sources import open_scene
+from msi_fill.sources.align import align, aoi_window
 
 MOST_PIXELS = 65_536**2
 MOST_BANDS = 256
@@ -61,7 +60,7 @@ class Sources:
 def place_order(
     scene: Scene, histories: Sequence[Scene], mask: Scene | None, options: Options, lenient: bool
 ) -> tuple[Order, Sources]:
-    recipe = options.method, options.lift, options.set
+    recipe = options.stages
     method = methods.build(*recipe)
     if options.max_error is not None and not method.quick:
         raise UsageError(f"--max-error needs error90, and {options.method} is too slow to calibrate it")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msi_fill.windows import Window
+from msi_fill.core.grid import Window
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Any
 
 from dask.delayed import Delayed
 
+from msi_fill.core.grid import Grid, Window
+from msi_fill.core.scene import Scene
 from msi_fill.engine import lineup, survey
 from msi_fill.engine.dates import mask_kind, probe_windows, study
 from msi_fill.engine.filling import fill_window
@@ -14,12 +16,9 @@ from msi_fill.engine.order import Order, Sources, place_order
 from msi_fill.engine.runner import Runner
 from msi_fill.engine.summarising import summarise, time_notice
 from msi_fill.engine.tasks import Stages, after, staged, task
-from msi_fill.grid import Grid
 from msi_fill.methods.affinity import MAX_SHIFT
 from msi_fill.options import Options
 from msi_fill.progress import say
-from msi_fill.scene import Scene
-from msi_fill.windows import Window
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,6 @@ def start_runner(options: Options) -> Runner:
     """The runner that `workers` and `scheduler` ask for."""
     if options.scheduler is None:
         return Runner(options.workers)
-    from msi_fill.engine.cluster import ClusterRunner  # distributed is slow to import
+    from msi_fill.engine.cluster import ClusterRunner
 
     return ClusterRunner(options.scheduler, options.workers)

@@ -5,8 +5,8 @@ from collections import Counter
 import cv2
 import numpy as np
 
-from msi_fill.patch import Image, Patch, grow
-from msi_fill.windows import Window
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image, Patch, grow
 
 OVERVIEW_SIDE = 384
 WHOLE = 700 * 700  # a scene up to this size is its own sample

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from msi_fill.gaps import clouds, detector, masks, rim, shapes, veil
-from msi_fill.gaps.evidence import Evidence, steps
-from msi_fill.gaps.testimony import FEWEST, Witness
-from msi_fill.grid import Grid
-from msi_fill.io.radiometry import Radiometry
-from msi_fill.methods import witness
-from msi_fill.patch import Image, Reason, distance_to
-from msi_fill.scene import Block, Scene
-from msi_fill.windows import Window
+from msi_fill.clouds import clouds, detector, rim, shapes, veil, witness
+from msi_fill.clouds.evidence import Evidence, steps
+from msi_fill.clouds.testimony import FEWEST, Witness
+from msi_fill.core.grid import Grid, Window
+from msi_fill.core.patch import Image, Reason, distance_to
+from msi_fill.core.scene import Block, Scene
+from msi_fill.sources import masks
+from msi_fill.sources.radiometry import Radiometry
 
 CHIPS_A_SIDE = 3
 LARGEST_WINDOW = 2112  # pixels with the halo, which bounds the memory

@@ -3,12 +3,12 @@
 from datetime import timedelta
 from itertools import compress
 
+from msi_fill.core.result import Summary
+from msi_fill.core.scene import Scene
 from msi_fill.engine.learning import Knowledge
 from msi_fill.engine.lineup import UNRELATED, Lineup
 from msi_fill.engine.order import Order
 from msi_fill.engine.survey import Survey
-from msi_fill.result import Summary
-from msi_fill.scene import Scene
 
 WORTH_A_NOTICE = 60  # seconds
 

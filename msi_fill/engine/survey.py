@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msi_fill.clouds import footprint
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image, Patch, Reason, Sample, count_depths, distance_to, grow
+from msi_fill.core.scene import Scene
 from msi_fill.engine import sampling, screening
 from msi_fill.engine.lineup import Lineup, hide_mask
 from msi_fill.engine.packed import PackedMap
-from msi_fill.gaps import footprint
-from msi_fill.lessons import Sample, count_depths
 from msi_fill.methods.base import Context
-from msi_fill.patch import Image, Patch, Reason, distance_to, grow
-from msi_fill.scene import Scene
-from msi_fill.windows import Window
 
 WINDOW = 1024
 HALO = 32

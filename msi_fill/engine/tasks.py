@@ -9,12 +9,12 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
+from msi_fill.core.grid import Window
+from msi_fill.core.scene import Pixels, Scene
 from msi_fill.engine.runner import Runner
 from msi_fill.engine.threads import one_thread
-from msi_fill.io.layers import Unread
 from msi_fill.progress import track
-from msi_fill.scene import Pixels, Scene
-from msi_fill.windows import Window
+from msi_fill.sources.layers import Unread
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from msi_fill import methods
+from msi_fill.core.naming import Location, as_list, expand, input_names, is_pattern, output_paths, redact
+from msi_fill.core.scene import Scene
 from msi_fill.engine.runner import start_runner
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError, UsageError
 from msi_fill.files.outcome import Outcome
 from msi_fill.files.pool import Pool, is_by_product
 from msi_fill.files.single import FileJob
-from msi_fill.io.destination import Destination, file_ids
-from msi_fill.naming import Location, as_list, expand, input_names, is_pattern, output_paths, redact
 from msi_fill.options import Options
+from msi_fill.output.publish import Destination, file_ids
 from msi_fill.progress import say, track
-from msi_fill.scene import Scene
 
 
 def fill_files(
@@ -37,7 +37,7 @@ def fill_files(
     A scene that fails is an outcome. What would fail them all, such as a wrong option, is raised.
     """
     chosen = Options(**options)
-    method = methods.build(chosen.method, chosen.lift, chosen.set)
+    method = methods.build(*chosen.stages)
     locations, is_batch = _scene_locations(as_list(scenes), chosen.quiet)
     outputs = output_paths(locations, output)
     pool = Pool(history, mask, chosen, is_batch)

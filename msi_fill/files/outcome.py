@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from msi_fill.files.provenance import FORMAT, to_json
-from msi_fill.naming import redact
-from msi_fill.result import Summary
+from msi_fill.core.naming import redact
+from msi_fill.core.result import Summary
+from msi_fill.output.provenance import FORMAT, to_json
 
 Status = Literal["filled", "skipped", "too_cloudy", "failed"]
 

@@ -8,17 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from msi_fill.core.naming import Location, as_list, expand, input_names, is_local_path, is_pattern, is_remote
+from msi_fill.core.scene import Scene
 from msi_fill.engine.order import MOST_HISTORIES
 from msi_fill.errors import InputError
-from msi_fill.files.provenance import Recipe, fingerprint, is_ours, option_digests
-from msi_fill.io import offsets
-from msi_fill.io.destination import REPORT_SUFFIX, FileId, file_ids
-from msi_fill.io.sources import input_files, open_mask, open_scene
-from msi_fill.io.staging import SIDECARS
-from msi_fill.io.warp import align
-from msi_fill.naming import Location, as_list, expand, input_names, is_local_path, is_pattern, is_remote
 from msi_fill.options import Options
-from msi_fill.scene import Scene
+from msi_fill.output.provenance import Recipe, fingerprint, is_ours, option_digests
+from msi_fill.output.publish import REPORT_SUFFIX, SIDECARS, FileId, file_ids
+from msi_fill.sources import input_files, open_mask, open_scene, radiometry
+from msi_fill.sources.align import align
 
 
 @dataclass(frozen=True)
@@ -82,13 +80,13 @@ class Pool:
     def protect(self, scenes: Sequence[Scene]) -> frozenset[FileId]:
         """Every local file that the scenes, the histories, the mask and the options lead to."""
         opened = [*scenes, *self._histories.values(), *filter(None, [self._mask])]
-        named = [*self._locations, self._options.aoi, *self._options.set.values()]
+        named = [*self._locations, self._options.aoi, *self._options.stages[2].values()]
         paths = [Path(value) for value in named if is_local_path(value)]
         return file_ids(paths + [path for scene in opened for path in input_files(scene)])
 
     def check_offsets(self, scenes: Sequence[Scene]) -> None:
         if scenes:
-            offsets.check_names(self._options.offset, [*scenes, *self._histories.values()])
+            radiometry.check_names(self._options.offset, [*scenes, *self._histories.values()])
 
     def inputs(self, location: str, scene: Scene) -> Inputs:
         others = [other for other in self._histories if not _is_same(other, location)]

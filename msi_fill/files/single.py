@@ -11,20 +11,19 @@ import numpy as np
 from dask.delayed import delayed
 
 from msi_fill import methods
+from msi_fill.core.naming import Location, as_list, output_paths
+from msi_fill.core.result import Filled, Summary
 from msi_fill.engine import pipeline
 from msi_fill.engine.runner import Runner, start_runner
-from msi_fill.files import provenance, rerun
 from msi_fill.files.outcome import Outcome
 from msi_fill.files.pool import Inputs, Pool
-from msi_fill.files.provenance import Record
-from msi_fill.io.block_cache import bounded_cache
-from msi_fill.io.destination import Destination
-from msi_fill.io.staging import Stage, claim, writing
-from msi_fill.io.writer import Writer
-from msi_fill.naming import Location, as_list, output_paths
 from msi_fill.options import Options
+from msi_fill.output import provenance
+from msi_fill.output.geotiff import Writer
+from msi_fill.output.provenance import Record
+from msi_fill.output.publish import Destination, Stage, claim, writing
 from msi_fill.progress import track
-from msi_fill.result import Filled, Summary
+from msi_fill.sources.raster import bounded_cache
 
 
 def fill_file(
@@ -44,7 +43,7 @@ def fill_file(
     outcome's status is "skipped". Whatever else stops the fill raises an `MsiFillError`.
     """
     chosen = Options(**options)
-    methods.build(chosen.method, chosen.lift, chosen.set)
+    methods.build(*chosen.stages)
     [location] = as_list(scene)
     [path] = output_paths([location], output)
     pool = Pool(history, mask, chosen, batch=False)
@@ -83,8 +82,8 @@ class FileJob:
         """There is no summary if the output was up to date."""
         inputs, destination = self.inputs, self.destination
         recipe = inputs.recipe(self.options, destination.cog)
-        old = rerun.old_companions(destination, recipe)
-        kept = rerun.kept_record(destination, recipe)
+        old = provenance.old_companions(destination, recipe)
+        kept = provenance.kept_record(destination, recipe)
         if kept is None:
             destination.check(destination.paths(), replaceable=old)
         elif kept.recipe.histories == recipe.histories:
@@ -93,7 +92,7 @@ class FileJob:
         plan = pipeline.plan(inputs.scene, inputs.histories, inputs.mask, self.options, self.runner)
         used = [inputs.fingerprints[name] for name in plan.summary.histories]
         if kept:
-            rerun.check_histories(destination, kept, used)
+            provenance.check_histories(destination, kept, used)
             return kept, None
 
         record, summary = self._write(plan, stage, Record(recipe, used, [], destination.with_report))
@@ -107,7 +106,7 @@ class FileJob:
         scene, destination = self.inputs.scene, self.destination
         report = None
         if destination.report:
-            from msi_fill.assess.report import Report  # matplotlib is slow to import
+            from msi_fill.output.report import Report
 
             report = Report(plan.grid.window.shape, [scene.bands[index] for index in plan.bands])
         counts: Counter[str] = Counter()

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 # Named as text, so that the command can list them without loading any.
 REGISTRY = {
-    "internal": "internal:Internal",
-    "linear": "linear:Linear",
+    "internal": "regression:Internal",
+    "linear": "regression:Linear",
     "dip": "papers.dip:Dip",
     "edge-guided": "papers.diffusion:EdgeGuided",
     "sd-inpaint": "papers.diffusion:SdInpaint",

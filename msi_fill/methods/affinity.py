@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from msi_fill.patch import Image
+from msi_fill.core.patch import Image
 
 MAX_SHIFT = 4
 FEWEST_PIXELS = 200

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from msi_fill.lessons import Cues, Rehearsal, Sample
-from msi_fill.patch import Patch
+from msi_fill.core.patch import ErrorFeatures, Holdout, Patch, Sample
 
 Roles = tuple[str | None, ...]
 
@@ -28,8 +27,12 @@ class Context:
 @dataclass(frozen=True)
 class Estimate:
     values: np.ndarray  # float32 (band, y, x); only the unknown entries are used
-    cues: Sequence[Cues] = ()
+    cues: Sequence[ErrorFeatures] = ()
     layers: dict[str, np.ndarray] = field(default_factory=dict)  # by-products to save, float32 (n, y, x)
+    # (y, x) each, where the method knows them:
+    estimated: np.ndarray | None = None  # the other pixels are left empty
+    conflict: np.ndarray | None = None  # the views before and after disagree
+    least_error: np.ndarray | None = None  # in reflectance; error90 is raised to it
 
 
 class Model(ABC):
@@ -43,7 +46,7 @@ class Model(ABC):
 @dataclass(frozen=True)
 class Learned:
     model: Model
-    rehearsals: Sequence[Rehearsal] = ()
+    holdouts: Sequence[Holdout] = ()
     tags: dict[str, str] = field(default_factory=dict)  # facts for the output's tags, such as model revisions
 
 
@@ -51,6 +54,7 @@ class Method(ABC):
     window = 1024  # side of the squares that are filled at a time
     halo = 64  # context around each
     quick = True  # quick methods fill windows side by side; the others take the machine, one at a time
+    interpolates = False  # it can estimate a date that shows no ground, from dated guides
     folds = 0  # child masks to rehearse under
     reach: int | None = 32  # how far from clear ground it fills pixels that no date sees; None for any distance
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from msi_fill.core.patch import Image, Patch
 from msi_fill.errors import TooCloudyError
 from msi_fill.methods.base import Context, Estimate, Model
 from msi_fill.methods.papers import adafill_network, fitting
@@ -15,7 +16,6 @@ from msi_fill.methods.papers.adafill import AdaFill
 from msi_fill.methods.papers.adafill_network import HISTORY, HOLES, MULTIPLE, AdaFillNetwork
 from msi_fill.methods.papers.child_masks import child_mask
 from msi_fill.methods.papers.images import padded, rgb_history, white_point
-from msi_fill.patch import Image, Patch
 from msi_fill.progress import track
 
 MASK_SIDE = 256  # the paper's masks are drawn at this size; smaller crops see a part of one

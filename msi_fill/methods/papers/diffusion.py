@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
+from msi_fill.core.patch import Patch
 from msi_fill.errors import InputError
 from msi_fill.methods.base import Context, Estimate, Learned, Model, Roles, Sample, SlowMethod
 from msi_fill.methods.papers import checks, weights
 from msi_fill.methods.papers.images import rgb_history, white_point
-from msi_fill.patch import Patch
 
 if TYPE_CHECKING:
     from msi_fill.methods.papers.diffusion_pipeline import Painter

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
+from msi_fill.core.patch import WHITE, Image, Patch
 from msi_fill.methods.base import Context, Estimate, Learned, Model, Sample, SlowMethod
 from msi_fill.methods.papers import checks
 from msi_fill.methods.papers.images import mosaic
-from msi_fill.patch import WHITE, Image, Patch
 
 # Nothing ties down a band that a window hardly sees, so there a strip of the scene's clear ground is fitted as well.
 LEAST_KNOWN = 0.02

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from msi_fill.bands import RGB
+from msi_fill.core.bands import RGB
+from msi_fill.core.patch import WHITE, Image
 from msi_fill.methods.base import Roles
-from msi_fill.patch import WHITE, Image
 
 
 def has_rgb(roles: Roles) -> bool:

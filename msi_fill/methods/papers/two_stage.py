@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from msi_fill.bands import RGB
+from msi_fill.core.bands import RGB
+from msi_fill.core.patch import Image, Patch
 from msi_fill.errors import InputError
 from msi_fill.methods.base import Context, Estimate, Learned, Method, Model, Roles, Sample, SlowMethod
 from msi_fill.methods.papers.dip import Dip
 from msi_fill.methods.papers.images import rgb, rgb_bands
-from msi_fill.patch import Image, Patch
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Judging a fill: expected error, the self-check and their pictures."""

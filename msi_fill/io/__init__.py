@@ -1,1 +1,0 @@
-"""Opening sources as scenes, and writing results."""

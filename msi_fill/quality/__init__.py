@@ -1,0 +1,1 @@
+"""How wrong a fill may be."""

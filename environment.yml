@@ -15,18 +15,23 @@ dependencies:
   - jinja2>=3.1
   - libgdal-jp2openjpeg # SAFE products are JPEG 2000, and conda-forge's rasterio comes without it
   - matplotlib-base>=3.9
+  - netcdf4>=1.7.2
   - numpy>=2.0
-  - psutil>=5.9
+  - pandas>=2.2.2
+  - psutil>=5.9.4
+  - pystac>=1.11
+  - pystac-client>=0.8.5
   - pytorch-cpu>=2.6
   - rasterio>=1.4
   - rioxarray>=0.18
-  - safetensors>=0.4
+  - safetensors>=0.4.3
   - scipy>=1.14
   - threadpoolctl>=3.5
   - torchvision # the build that fits this PyTorch; pip's would not
   - tqdm>=4.66
   - wrapt>=1.17
   - xarray>=2025.1
+  - zarr>=3.0
   - pip
   - pip:
-      - . # with OpenCV, ukis-csmask and ONNX Runtime
+      - .[papers] # with OpenCV, ukis-csmask and ONNX Runtime

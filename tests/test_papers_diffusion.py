@@ -12,7 +12,6 @@ from tiny_diffusion import FULL, networks, offline_hub, tiny_models  # noqa: F40
 
 from msi_fill.errors import FitError, InputError, UsageError
 from msi_fill.methods.base import Context
-from msi_fill.methods.papers import weights
 from msi_fill.methods.papers.diffusion import EdgeGuided, SdInpaint
 
 pytest.importorskip("diffusers")
@@ -140,12 +139,6 @@ def test_a_damaged_or_missing_folder_is_named(edge_guided, tmp_path):
     (tmp_path / "ControlNetHED.pth").write_text("cut short")
     with pytest.raises(InputError, match="download it again"):
         learned(method, PAIR)
-
-
-def test_without_the_extra_one_line_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(weights, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"msi-fill\[diffusion\]"):
-        SdInpaint().check((), ())
 
 
 def test_refusals(edge_guided):

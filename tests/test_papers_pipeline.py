@@ -104,6 +104,21 @@ def test_settings_can_be_listed_without_torch():
     assert "msi_fill.methods.papers.diffusion" in modules and not {"torch", "diffusers"} & set(modules)
 
 
+@pytest.mark.parametrize(
+    ("method", "missing", "extra"),
+    [
+        ("dip", "torch", "papers"),
+        ("adafill", "safetensors", "papers"),
+        ("edge-guided", "torch", "diffusion"),
+        ("sd-inpaint", "diffusers", "diffusion"),
+    ],
+)
+def test_without_its_extra_a_method_says_in_one_line_what_to_install(fill, monkeypatch, method, missing, extra):
+    monkeypatch.setitem(sys.modules, missing, None)
+    said = fill("--method", method, status=1)
+    assert said == f"error: {method} needs {missing}, which is not installed: pip install 'msi-fill[{extra}]'\n"
+
+
 def test_the_job_files_hold_the_papers_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

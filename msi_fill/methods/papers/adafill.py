@@ -31,6 +31,7 @@ class AdaFill(SlowMethod):
     save_stages: bool = field(default=False, metadata={"help": "also write stage one's RGB"})
 
     def __post_init__(self) -> None:
+        checks.installed("adafill", "papers")
         checks.positive("adafill", rate=self.rate, batch=self.batch, width=self.width, blocks=self.blocks)
         checks.at_least("adafill", 0, steps=self.steps)
         checks.at_least("adafill", SMALLEST_CROP, crop=self.crop)

@@ -1,8 +1,20 @@
 """Checks on the settings of the papers' methods."""
 
 import math
+from importlib.util import find_spec
 
-from msi_fill.errors import UsageError
+from msi_fill.errors import InputError, UsageError
+
+EXTRAS = {
+    "papers": ("torch", "safetensors"),
+    "diffusion": ("torch", "diffusers", "transformers", "accelerate", "controlnet_aux"),
+}
+
+
+def installed(stage: str, extra: str) -> None:
+    for library in EXTRAS[extra]:
+        if find_spec(library) is None:
+            raise InputError(f"{stage} needs {library}, which is not installed: pip install 'msi-fill[{extra}]'")
 
 
 def at_least(stage: str, least: float, **settings: float | None) -> None:

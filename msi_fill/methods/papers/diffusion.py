@@ -42,6 +42,7 @@ class SdInpaint(SlowMethod):
     stage: ClassVar[str] = "sd-inpaint"
 
     def __post_init__(self) -> None:
+        checks.installed(self.stage, "diffusion")
         checks.positive(self.stage, steps=self.steps, enlarge=self.enlarge)
         checks.at_most(self.stage, 4, enlarge=self.enlarge)
         checks.at_most(self.stage, 999, steps=self.steps)

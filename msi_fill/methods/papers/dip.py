@@ -28,6 +28,7 @@ class Dip(SlowMethod):
     )
 
     def __post_init__(self) -> None:
+        checks.installed("dip", "papers")
         checks.positive("dip", steps=self.steps, rate=self.rate)
 
     @property

@@ -3,12 +3,10 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from msi_fill.errors import InputError, MsiFillError
 
-LIBRARIES = ("diffusers", "transformers", "accelerate", "controlnet_aux")
 INSTALL = "pip install 'msi-fill[diffusion]'"
 # For each setting that names a model, the file that its folder must hold.
 KEY_FILES = {"model": "model_index.json", "controlnet": "config.json", "hed": "ControlNetHED.pth"}
@@ -16,9 +14,6 @@ KEY_FILES = {"model": "model_index.json", "controlnet": "config.json", "hed": "C
 
 def check(stage: str, sources: Mapping[str, str]) -> None:
     """What can be told without importing or downloading anything."""
-    for library in LIBRARIES:
-        if find_spec(library) is None:
-            raise InputError(f"{stage} needs {library}, which is not installed: {INSTALL}")
     for key, source in sources.items():
         folder = _folder(source)
         if folder and not (folder / KEY_FILES[key]).is_file():

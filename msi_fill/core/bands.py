@@ -53,8 +53,13 @@ class Band:
     name: str
     role: str | None = None
     spectral: bool = True
-    scale: float = 1.0  # as the source declares them: value = stored * scale + offset
-    offset: float = 0.0
+    scale: float | None = None  # value = stored * scale + offset; each is None unless the source declares it
+    offset: float | None = None
+
+    @property
+    def scaling(self) -> tuple[float, float]:
+        """The scale and offset, with 1 and 0 for what isn't declared."""
+        return 1.0 if self.scale is None else self.scale, self.offset or 0.0
 
     @property
     def is_radar(self) -> bool:

@@ -1,4 +1,4 @@
-"""A lazily read (band, y, x) stack with its grid. Files and arrays all become this at the door."""
+"""A lazily read (band, y, x) stack with its grid. Files and arrays all become this."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ class Scene:
     level: str | None = None  # "l1c" or "l2a", where known
     nodata_is_outside: bool = False  # a product, whose nodata marks the end of its footprint
     metadata: Any = None  # what a file written from this scene must carry over
-    sensor: str = "msi"  # whose band numbers it uses: a key of bands.NUMBERING
+    sensor: str | None = None  # a key of sensors.SENSORS, or a platform such as landsat-8 until it is described
     location: str = ""  # the path or URL that it was opened from
     files: tuple[Path, ...] = ()  # the local files that it reads
     notes: tuple[str, ...] = ()  # what was guessed in opening it, for the summary

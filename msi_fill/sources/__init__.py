@@ -19,6 +19,7 @@ from msi_fill.sources import products
 from msi_fill.sources.align import at_resolution
 from msi_fill.sources.infer import centre_sample, describe, describe_mask
 from msi_fill.sources.layers import Painted, only
+from msi_fill.sources.products import series_members as series_members
 from msi_fill.sources.raster import ContainerError, open_raster
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from msi_fill.core import bands as naming
 from msi_fill.core.bands import QUALITY_ROLES, RGB, Band
 from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError
+from msi_fill.options import Options
 from msi_fill.sources.layers import UnderAlpha
 
 L1C = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12")
@@ -29,7 +31,13 @@ _DATE_TAGS = ("PRODUCT_START_TIME", "DATE", "DATETIME", "DATE_ACQUIRED", "ACQUIS
 
 
 def describe(
-    scene: Scene, given: Sequence[str] | None, *, history: bool = False, hint: str = "", peek: bool = True
+    scene: Scene,
+    given: Sequence[str] | None,
+    *,
+    sensor: Any = None,
+    history: bool = False,
+    hint: str = "",
+    peek: bool = True,
 ) -> Scene:
     """Give a freshly opened scene's bands their roles.
 
@@ -52,7 +60,7 @@ def describe(
     return replace(scene, bands=bands, pixels=pixels, sensor=sensor, level=level, date=date)
 
 
-def describe_mask(mask: Scene) -> Scene:
+def describe_mask(mask: Scene, options: Options | None = None) -> Scene:
     names = [band.name for band in mask.bands]
     return replace(mask, bands=naming.identify(_distinct([_named_by_file(mask)] if names == [""] else names)))
 

@@ -56,7 +56,7 @@ def apply(manifest: Manifest | None, scene: Scene) -> Scene:
     """The product with its scale, offset, nodata and tags, as both the scene and its output need them."""
     if manifest is None:
         return scene
-    scalings = [manifest.scalings.get(band.name, (band.scale, band.offset)) for band in scene.bands]
+    scalings = [manifest.scalings.get(band.name, band.scaling) for band in scene.bands]
 
     def scaled(bands: tuple) -> tuple:
         return tuple(replace(b, scale=scale, offset=offset) for b, (scale, offset) in zip(bands, scalings, strict=True))
@@ -179,7 +179,7 @@ def open_product(product: Product, resolution: float | None) -> Scene:
         for band, group in files.items()
     ]
     first = PurePosixPath(next(iter(files.values()))[0]).name
-    scene = _stack(layers, name, resolution, hint=first)
+    scene = stack(layers, name, resolution, hint=first)
     if listed and product.path.is_dir():
         scene = replace(scene, files=(*scene.files, product.path / listed[0]))
     return apply(manifest or implied_by(first), scene)
@@ -190,7 +190,7 @@ def open_variables(paths: Sequence[str], name: str, resolution: float | None) ->
     layers = [_renamed(open_raster(path, name), re.split("[:/]", path)[-1]) for path in paths]
     if any(len(layer.bands) > 1 for layer in layers):
         raise InputError(f"{name} holds several dates or stacks; open it with xarray and call .msi.fill()")
-    return _stack(layers, name, resolution, hint="", keep_order=True)
+    return stack(layers, name, resolution, hint="", keep_order=True)
 
 
 def _band_files(rasters: Sequence[str], name: str) -> dict[str, list[str]]:
@@ -222,7 +222,9 @@ def _renamed(layer: Scene, name: str) -> Scene:
     return replace(layer, bands=tuple(replace(band, name=name) for band in layer.bands))
 
 
-def _stack(layers: Sequence[Scene], name: str, resolution: float | None, hint: str, keep_order: bool = False) -> Scene:
+def stack(
+    layers: Sequence[Scene], name: str, resolution: float | None, hint: str = "", keep_order: bool = False
+) -> Scene:
     """The layers as one scene, on the finest of their grids or at `resolution`."""
     if several := [layer.name for layer in layers if len(layer.bands) > 1]:
         raise InputError(f"{several[0]} has several bands, so {name} is no folder of bands; name the file itself")
@@ -267,3 +269,15 @@ def _placed(layer: Scene, finest: Scene) -> Scene:
         return layer
     stretch = Affine.scale(finest.grid.width / layer.grid.width, finest.grid.height / layer.grid.height)
     return replace(layer, grid=replace(layer.grid, transform=finest.grid.transform @ stretch, crs=finest.grid.crs))
+
+
+def series_members(path: str) -> list[str]:
+    """The dated scenes in a folder of them: files, products or folders of bands. Of anything else, none."""
+    folder = Path(path)
+    if not folder.is_dir() or folder.suffix.lower() in (".zarr", ".safe"):
+        return []
+    members = [
+        p for p in sorted(folder.iterdir()) if p.is_dir() or p.name.lower().endswith((*_RASTERS, ".zip", ".tar"))
+    ]
+    members = [p for p in members if not naming.name_in(p.stem) and re.search(r"(19|20)\d\d-?[01]\d-?[0-3]\d", p.name)]
+    return list(map(str, members)) if len(members) > 1 else []

@@ -122,7 +122,8 @@ def _optical(
     """The bands' units if they are reflectance or a picture; otherwise none."""
     if not bands:
         return [], ""
-    bands = [band if np.isfinite(band.scale + band.offset) and band.scale > 0 else Band(band.name) for band in bands]
+    scalings = [b.scaling if np.isfinite(sum(b.scaling)) and b.scaling[0] > 0 else (1.0, 0.0) for b in bands]
+    bands = [replace(b, scale=scale, offset=shift) for b, (scale, shift) in zip(bands, scalings, strict=True)]
     tagged = any((band.scale, band.offset) != (1, 0) for band in bands)
     if scene.dtype.itemsize == 1 and not tagged:
         return [Unit(WHITE / 255)] * len(bands), "8-bit picture"
@@ -266,7 +267,7 @@ class Radiometry:
         )
 
 
-def decide(scene: Scene, probes: Sequence[Block], offset: Any = None) -> Radiometry:
+def decide(scene: Scene, probes: Sequence[Block], offset: Any = None, scale: Any = None) -> Radiometry:
     """Work out a date's encoding from what it declares and from `probes`, which hold all of its bands."""
     padded = can_be_padded(scene)
     chosen, note = choose(scene, _samples(scene, probes, padded), offset_for(scene, offset))

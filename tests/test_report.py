@@ -34,7 +34,9 @@ SUMMARY = Summary(
 @pytest.fixture(scope="module")
 def filled(place):
     before, after = (values[[1, 2, 3, 7, 12]] for values in (place.scene, place.truth))
-    quality = np.stack([place.mask, place.mask * after[0] / 10, place.mask * Reason.CLOUD]).astype(np.float32)
+    quality = np.stack(
+        [place.mask, place.mask * after[0] / 10, place.mask * Reason.CLOUD, *[0 * place.mask] * 2]
+    ).astype(np.float32)
     return Filled(Window(0, 0, *place.mask.shape), after, np.ones(after.shape, bool), quality, Counter(), before)
 
 

@@ -1,5 +1,6 @@
 """What the engine hands back: filled windows, and a summary of each date."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -12,9 +13,36 @@ from msi_fill.core.patch import Image, Reason, Source
 
 FORMAT = 2  # of the tags, the quality layers and the JSON lines
 QUALITY_LAYERS = ("source", "error90", "reason", "days", "conflict")
+# In xarray objects and cubes the layers are coordinates, and so is each date's summary, as JSON text.
+COORDINATES = {name: f"fill_{name}" for name in QUALITY_LAYERS}
+SUMMARY_COORDINATE = "fill_summary"
+LAYER_TYPES = {name: np.dtype("float32" if name in ("error90", "days") else "uint8") for name in QUALITY_LAYERS}
 GAP_REASONS = ("nodata", "cloud", "shadow", "mask")
 # "filled" is split by the gap's reason. The three after the reasons are also among the filled pixels.
 COUNTS = ("pixels", "filled", *GAP_REASONS, "corrected", "interpolated", "conflict", "empty", "outside")
+
+
+def layer_attributes(name: str, bands: Sequence[str]) -> dict[str, Any]:
+    """A quality layer's CF attributes. `bands` are the spectral bands that were filled."""
+
+    def flags(members: Sequence[Source | Reason]) -> dict[str, Any]:
+        return {"flag_values": list(map(int, members)), "flag_meanings": " ".join(m.name.lower() for m in members)}
+
+    attributes: dict[str, dict[str, Any]] = {
+        "source": {"long_name": "where the pixel came from", **flags(list(Source))},
+        "error90": {"long_name": "bound on the RMS error over the bands, 9 times in 10", "bands": json.dumps([*bands])},
+        "reason": {"long_name": "why it was a gap", **flags([reason for reason in Reason if reason <= Reason.OUTSIDE])},
+        "days": {"long_name": "signed days to the nearest clear view"},  # with units, xarray would decode it
+        "conflict": {"long_name": "1 where the views before and after disagree"},
+    }
+    return attributes[name]
+
+
+def spare_nodata(dtype: np.dtype) -> float:
+    """The nodata of a cube that declares none. Never 0, which real pixels hold."""
+    if dtype.kind == "f":
+        return np.nan
+    return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ dependencies:
   - click>=8.2
   - dask-core>=2025.1
   - distributed>=2025.1
+  - exactextract>=0.2
   - filelock>=3.25
   - jinja2>=3.1
   - libgdal-jp2openjpeg # SAFE products are JPEG 2000, and conda-forge's rasterio comes without it
@@ -23,6 +24,7 @@ dependencies:
   - pystac-client>=0.8.5
   - pytorch-cpu>=2.6
   - rasterio>=1.4
+  - requests>=2.32
   - rioxarray>=0.18
   - safetensors>=0.4.3
   - scipy>=1.14

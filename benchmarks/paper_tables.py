@@ -18,7 +18,7 @@ from skimage.metrics import structural_similarity
 from msi_fill import fill_file, methods
 from msi_fill.core.bands import RGB
 from msi_fill.errors import InputError, MsiFillError
-from msi_fill.jobs import read_job, setting_key
+from msi_fill.jobs import read_job
 from msi_fill.sources import open_scene
 
 PIPELINES = Path(__file__).resolve().parents[1] / "pipelines"
@@ -105,7 +105,7 @@ class Fills:
         key = repr([options["method"], settings, row.rgb_known])
         if key not in self.done:
             history = self.case.histories
-            output = self.scratch / f"{row.name}.tif"
+            output = self.scratch / f"{row.name.replace(':', '-')}.tif"
             scene, mask = self._inputs(row.rgb_known)
             fill_file(scene, history, mask, output, overwrite=True, no_clouds=True, device=device, **options)
             self.done[key] = output
@@ -147,7 +147,7 @@ def configured(row: Row, given: dict[str, str]) -> Row:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--table", "tables", multiple=True, type=click.Choice(TABLES), default=("1", "2", "3"), show_default=True)
 @click.option("--case", "only", multiple=True, help="Only this case. Repeatable.")
-@click.option("--row", "rows", multiple=True, help="Only this row. Repeatable.")
+@click.option("--row", "rows", multiple=True, help="Only this row, or your own method as MODULE:CLASS. Repeatable.")
 @click.option("--set", "given", multiple=True, metavar="STAGE.KEY=VALUE", help="For every row that has the stage.")
 @click.option("--white", default=4000.0, show_default=True, help="The stored value that SSIM takes as 1.")
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="A new folder to keep the fills in.")
@@ -163,10 +163,12 @@ def main(
     device: str,
 ) -> None:
     found = {case.folder.name: case for case in Case.all_in(folder)}
-    settings = {setting_key(key): value for key, _, value in (item.partition("=") for item in given)}
+    settings = {methods.setting_key(key): value for key, _, value in (item.partition("=") for item in given)}
     _refuse_unknown("case", only, found)
-    _refuse_unknown("row", rows, dict.fromkeys(row.name for table in tables for row in TABLES[table][1]()))
-    _refuse_unknown("stage", [key.partition(".")[0] for key in settings], methods.NAMES)
+    own = [Row(name, {"method": name}) for name in rows if ":" in name]
+    _refuse_unknown("row", rows, dict.fromkeys(row.name for table in tables for row in (*TABLES[table][1](), *own)))
+    stages = [*methods.NAMES, *(methods.stage_of(row.name) for row in own)]
+    _refuse_unknown("stage", [key.partition(".")[0] for key in settings], stages)
     if not found:
         raise click.UsageError(f"no folder in {folder} holds a truth.tif")
     if keep and keep.exists() and any(keep.iterdir()):
@@ -178,7 +180,7 @@ def main(
         for title, listed, rgb_only in map(TABLES.get, tables):
             click.echo(f"\n{title}. Cases averaged: {len(cases)}.\n\n| Method | {' | '.join(COLUMNS)} |")
             click.echo("|---" * (len(COLUMNS) + 1) + "|")
-            for row in (row for row in listed() if not rows or row.name in rows):
+            for row in (row for row in (*listed(), *own) if not rows or row.name in rows):
                 try:
                     run = configured(row, settings)
                     means = np.mean([case.score(case.fill(run, device), rgb_only, white) for case in cases], axis=0)

@@ -4,6 +4,8 @@ import importlib.util
 from pathlib import Path
 
 import numpy as np
+import rasterio
+from click.testing import CliRunner
 
 from msi_fill.core.bands import RGB
 from msi_fill.core.grid import Window
@@ -42,6 +44,17 @@ def filled(method, patch, seed=0):
 
 def rmse(a, b):
     return np.sqrt(np.mean(np.square(a - b)))
+
+
+def run(command, *words, status=0):
+    result = CliRunner().invoke(command, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def read(path):
+    with rasterio.open(path) as file:
+        return file.read()
 
 
 def script(path):

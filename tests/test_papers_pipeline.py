@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 import rasterio
-from click.testing import CliRunner
-from papers_support import GAP, ROOT, filled, ground, image, patch_of, script
+from papers_support import GAP, ROOT, filled, ground, image, patch_of, read, run, script
 from safetensors.numpy import load_file
 from tiny_diffusion import offline_hub, tiny_models  # noqa: F401
 
@@ -42,17 +41,6 @@ class Painter(Method):
     def fill(self, patch):
         self.shown.append(patch)
         return Estimate(self.level + np.indices(patch.scene.values.shape)[0] / 100)
-
-
-def run(command, *words, status=0):
-    result = CliRunner().invoke(command, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def read(path):
-    with rasterio.open(path) as file:
-        return file.read()
 
 
 def as_set(stage, settings):

@@ -14,13 +14,15 @@ from msi_fill.errors import UsageError
 
 Location = str | os.PathLike[str]
 TIFF_SUFFIXES = (".tif", ".tiff")
+CUBE_SUFFIXES = (".nc", ".zarr")
 _URL = re.compile(r"""(?i)((?:https?|ftp|s3|gs|az)://?|://)(?:[^/\s]*@)?([^\s?#'"]*)(?:[?#][^\s'"]*[^\s'":;,)])?""")
 _QUERY = re.compile(r"""\?[^\s'"]*=[^\s'"]*""")  # GDAL's messages may quote the end of a URL alone
 _CURL_OPTIONS = re.compile(r"/vsicurl\?(?:\S*?&)?url=([^&\s]*)\S*")
 
 
 def redact(text: str) -> str:
-    """Drop the credentials and the query string of every URL in `text`."""
+    """Drop the credentials and the query string of every URL in `text`, and escape bytes that aren't UTF-8."""
+    text = re.sub("[\udc80-\udcff]", lambda match: f"%{ord(match[0]) & 255:X}", text)
     text = _CURL_OPTIONS.sub(lambda match: unquote(match[1]), text)
     return _QUERY.sub("", _URL.sub(r"\1\2", text))
 
@@ -28,6 +30,16 @@ def redact(text: str) -> str:
 def is_remote(location: str) -> bool:
     """A URL, or another of the addresses that only GDAL understands."""
     return bool(re.match(r"/vsi|[A-Za-z][\w+]+:", location)) and not os.path.lexists(location)
+
+
+def is_on_network(location: str) -> bool:
+    """Whether GDAL fetches it, also where it is a member of an archive or a variable of a container."""
+    return bool(re.search(r"\b(https?|ftp|s3|gs|az|oss)://|/vsi(curl|s3|gs|az|adls|oss|swift)\w*[/?]", location))
+
+
+def is_utf8(location: Location) -> bool:
+    """Python keeps a file name's other bytes as lone surrogates."""
+    return not re.search("[\ud800-\udfff]", os.fspath(location))
 
 
 def is_local_path(value: object) -> TypeGuard[Location]:
@@ -101,6 +113,8 @@ def _stem(location: str) -> str:
 
 def output_paths(scenes: Sequence[str], output: Location | None) -> list[Path]:
     """One output for each scene: `output` itself, or NAME_filled.tif in that folder or beside the scene."""
+    if output is not None and not is_utf8(output):
+        raise UsageError(f"-o {redact(os.fspath(output))} isn't UTF-8, which GDAL can't write; choose another name")
     if output is None:
         folders = [Path() if is_remote(scene) else _parent(scene) for scene in scenes]
     elif _names_a_folder(os.path.expanduser(output), len(scenes)):
@@ -124,10 +138,12 @@ def _names_a_folder(output: str, scenes: int) -> bool:
     if is_remote(output):
         raise UsageError(f"-o {redact(output)}: outputs are written to local files; upload them afterwards")
     suffix = Path(output).suffix.lower()
+    if suffix in CUBE_SUFFIXES:
+        return False
     if os.path.isdir(output) or output.endswith(("/", os.sep)) or not suffix:
         return True
     if suffix in TIFF_SUFFIXES and scenes > 1:
         raise UsageError(f"-o {output} is one file, for {scenes} scenes; give a folder, and --history for each history")
     if suffix not in TIFF_SUFFIXES and scenes == 1:
-        raise UsageError(f"-o {output}: the output is a GeoTIFF, so end its name in .tif, or in / for a folder")
+        raise UsageError(f"-o {output}: end it in .tif for a GeoTIFF, .nc or .zarr for a cube, or / for a folder")
     return scenes > 1

@@ -4,8 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,32 @@ import rasterio
 
 from msi_fill import __version__, methods
 from msi_fill.core.grid import Window
-from msi_fill.core.naming import is_local_path, redact
-from msi_fill.core.result import Summary
+from msi_fill.core.naming import is_local_path, is_utf8, redact
+from msi_fill.core.result import FORMAT, Summary
 from msi_fill.core.scene import Scene
-from msi_fill.errors import OutputError
+from msi_fill.errors import InputError, OutputError
 from msi_fill.options import Options
 from msi_fill.output.publish import Destination
-from msi_fill.sources import input_files
+from msi_fill.sources import input_files, remote
 from msi_fill.sources.raster import open_dataset
 
-FORMAT = 1  # of the tags, the quality file and the JSON lines
 PREFIX = "MSI_FILL_"
 HASHED_BYTES = 64 << 20  # a larger file is known by its size and time
-IDLE_OPTIONS = ("workers", "scheduler", "quiet")  # these never change a pixel
+# These never change a pixel, or only by choosing the inputs, which are recorded themselves.
+IDLE_OPTIONS = ("workers", "scheduler", "quiet", "catalog", "collection", "dates")
+
+# Format 1 recorded every option, where format 2 leaves out those at their defaults. The rest were None or False.
+_DIFFUSION_1 = {"mask_content": "history", "prompt": "a cloud-free satellite image", "negative_prompt": "", "steps": 20}
+_DIFFUSION_1 |= {"enlarge": 2, "model": "stable-diffusion-v1-5/stable-diffusion-inpainting", "precision": "float32"}
+_DEFAULTS_1: dict[str, dict[str, Any]] = {
+    "": {"method": ["internal"], "seed": 0, "device": "auto"},
+    "internal": {"steps": 700, "width": 96, "rate": 0.008},
+    "dip": {"steps": 4000, "rate": 0.02, "standardise": True},
+    "sd-inpaint": {**_DIFFUSION_1, "guidance": 1},
+    "edge-guided": {**_DIFFUSION_1, "guidance": 7.5, "edge_scale": 0.5}
+    | {"controlnet": "lllyasviel/sd-controlnet-hed", "hed": "lllyasviel/Annotators"},
+    "adafill": {"steps": 800, "rate": 0.002, "batch": 8, "crop": 64, "history": True, "flips": True, "decay": True},
+}
 
 
 @dataclass(frozen=True)
@@ -36,15 +49,32 @@ class Recipe:
     scene: str
     mask: str | None
     histories: list[str]  # those offered
-    options: dict[str, str]  # a digest of each
+    options: dict[str, str]  # a digest of each that isn't at its default
+    # Gives the inputs' fingerprints by those that they had in format 1. It is not stored.
+    from_format_1: Callable[[], Mapping[str, str]] = field(default=dict, compare=False, repr=False)
 
 
 def option_digests(options: Options, cog: bool) -> dict[str, str]:
-    stages = options.stages
-    values: dict[str, Any] = vars(options) | {"cog": cog, "method": list(methods.stages(*stages))}
-    del values["lift"], values["set"]  # spelled out, so that naming a default changes nothing
-    values |= methods.all_settings(*stages)
-    return {name: _digest(_spelling(value)) for name, value in values.items() if name not in IDLE_OPTIONS}
+    """Defaults are left out, so that naming one changes nothing, and neither does a release that adds an option."""
+    stages = methods.stages(*options.stages)
+    values = vars(options) | {"cog": cog, "method": list(stages)} | methods.all_settings(*options.stages)
+    defaults = _defaults(options) | {"cog": False}
+    for stage, method in stages.items():
+        defaults |= {f"{stage}.{name}": value for name, value in _defaults(method).items()}
+    changed = _changed(values, defaults, but=(*IDLE_OPTIONS, "lift", "set"))
+    return {name: _digest(_spelling(value)) for name, value in changed.items()}
+
+
+def _defaults(settings: Any) -> dict[str, Any]:
+    return {each.name: each.default for each in fields(settings)} if is_dataclass(settings) else {}
+
+
+def _changed(values: Mapping[str, Any], defaults: Mapping[str, Any], but: Sequence[str]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in but and _spelling(value) != _spelling(defaults.get(name))
+    }
 
 
 @dataclass(frozen=True)
@@ -55,6 +85,25 @@ class Record:
     used: list[str]  # fingerprints of the histories
     layers: list[str]
     report: bool
+    format: int = FORMAT
+
+    def migrated(self, today: Recipe) -> "Record":
+        """The record as today's format would have it."""
+        if self.format == FORMAT:
+            return self
+        old, prints = self.recipe, today.from_format_1()
+
+        def known(fingerprints: Iterable[str]) -> list[str]:
+            return [prints.get(each, each) for each in fingerprints]
+
+        def is_default(name: str, digest: str) -> bool:
+            stage, _, key = name.rpartition(".")
+            table = _DEFAULTS_1.get(stage, {})
+            return digest in (_digest(_spelling(value)) for value in ([table[key]] if key in table else [None, False]))
+
+        options = {n: digest for n, digest in old.options.items() if n in today.options or not is_default(n, digest)}
+        recipe = Recipe(known([old.scene])[0], old.mask and known([old.mask])[0], known(old.histories), options)
+        return replace(self, recipe=recipe, used=known(self.used))
 
     def difference(self, recipe: Recipe) -> str | None:
         """Why `recipe` must give another result. New histories may or may not: only a survey tells."""
@@ -69,27 +118,27 @@ class Record:
 
 def tags(summary: Summary, record: Record, mask: Scene | None, options: Options) -> dict[str, str]:
     facts = summary.to_dict()
-    chosen = {
-        field.name: value
-        for field in fields(options)
-        if field.name not in (*IDLE_OPTIONS, "method", "set", "seed")
-        and _spelling(value := getattr(options, field.name)) != _spelling(field.default)
-    }
+    chosen = _changed(vars(options), _defaults(options), but=("workers", "scheduler", "quiet", "method", "set", "seed"))
+    recipe = {each.name: getattr(record.recipe, each.name) for each in fields(Recipe) if each.compare}
     if "aoi" in chosen and len(str(chosen["aoi"])) > 256:  # the output's grid tells the area
         chosen["aoi"] = "a geometry"
     values = {name.upper().removeprefix(PREFIX): value for name, value in summary.tags.items()} | {
         "FORMAT": FORMAT,
         "VERSION": __version__,
         "METHOD": summary.method,
-        "SETTINGS": _without_folders(summary.settings),
-        "OPTIONS": _without_folders(chosen),
+        "SETTINGS": without_folders(summary.settings),
+        "OPTIONS": without_folders(chosen),
         "SEED": summary.seed,
         "SCENE": summary.scene,
         "HISTORIES": summary.histories,
         "MASK": mask and mask.name,
         "COUNTS": facts["counts"],
         "SELF_CHECK": facts["self_check"],
-        "RECORD": asdict(record),
+        "BANDS": facts["bands"],
+        "TIME": summary.time,
+        "NOTES": summary.notes,
+        "WARNINGS": summary.warnings,
+        "RECORD": {"recipe": recipe, "used": record.used, "layers": record.layers, "report": record.report},
     }
     return {
         PREFIX + name: redact(value) if isinstance(value, str) else to_json(value)
@@ -98,7 +147,7 @@ def tags(summary: Summary, record: Record, mask: Scene | None, options: Options)
     }
 
 
-def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
+def without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
     """Outputs get passed around, and a path tells of its owner."""
     return {key: Path(value).name if is_local_path(value) else value for key, value in values.items()}
 
@@ -121,6 +170,8 @@ def _plain(value: Any) -> Any:
 
 
 def _read_tags(path: str | Path) -> dict[str, str]:
+    if not is_utf8(path):
+        return {}
     try:
         with open_dataset(path, driver="GTiff") as dataset:
             return dataset.tags()
@@ -133,28 +184,71 @@ def is_ours(path: str | Path) -> bool:
 
 
 def read_record(path: Path) -> Record | None:
-    """None unless the file is ours, and in today's format."""
+    """None unless the file is ours, and in a format that this release knows."""
     found = _read_tags(path) if path.is_file() else {}
-    if found.get(f"{PREFIX}FORMAT") != str(FORMAT):
+    if found.get(f"{PREFIX}FORMAT") not in ("1", str(FORMAT)):
         return None
     try:
         values = json.loads(found[f"{PREFIX}RECORD"])
-        record = Record(**values | {"recipe": Recipe(**values["recipe"])})
+        record = Record(**values | {"recipe": Recipe(**values["recipe"]), "format": int(found[f"{PREFIX}FORMAT"])})
         return record if all(map(str.isidentifier, record.layers)) else None  # they become file names
     except (KeyError, TypeError, ValueError):
         return None
 
 
-def fingerprint(scene: Scene) -> str:
-    """Changes when the scene does, but not when it is moved or its URL is signed afresh."""
-    # A GIS adds statistics and overviews to files that it only shows. What else sidecars hold is in `layout`.
-    files = [path for path in input_files(scene) if not path.name.endswith((".aux.xml", ".ovr"))]
-    grid, bands = scene.grid, [(band.name, band.scale, band.offset) for band in scene.bands]
-    layout = [grid.height, grid.width, grid.transform[:6], bands, str(scene.nodata)]
-    if files:
-        return _digest([layout, sorted(map(_file_print, files))])
-    middle = Window(0, 0, 64, 64).moved(grid.height // 2, grid.width // 2).clipped(grid.window)
-    return _digest([layout, scene.name, hashlib.sha256(scene.read(middle).values.tobytes()).hexdigest()])
+def fingerprint(scene: Scene, area: Window | None = None) -> str:
+    """Changes when the scene does, but not when it is moved or its URL is signed afresh.
+
+    Where nothing else tells whether a remote file has changed, the pixels of `area` are read. That is the part that
+    the run uses, and by default all.
+    """
+    rasters = dict.fromkeys(band.file for band in scene.metadata.bands if band.file) if scene.metadata else {}
+    versions = remote.gather(lambda raster: raster.version(), [raster for raster in rasters if raster.urls])
+    files = sorted(map(_file_print, _data_files(scene)))
+    if not all(versions) or not (files or versions):
+        versions = [_pixel_print(scene, tile) for tile in (area or scene.grid.window).tiles(1024)]
+    return _digest([_layout(scene), str(scene.date), files, hashlib.sha256(str(versions).encode()).hexdigest()])
+
+
+def format_1_fingerprint(scene: Scene) -> str:
+    if files := _data_files(scene):
+        return _digest([_layout(scene), sorted(map(_file_print, files))])
+    middle = Window(0, 0, 64, 64).moved(scene.grid.height // 2, scene.grid.width // 2).clipped(scene.grid.window)
+    return _digest([_layout(scene), scene.name, _pixel_print(scene, middle)])
+
+
+def _layout(scene: Scene) -> list[Any]:
+    grid, bands = scene.grid, [(band.name, *band.scaling) for band in scene.bands]
+    return [grid.height, grid.width, grid.transform[:6], bands, str(scene.nodata)]
+
+
+def _pixel_print(scene: Scene, window: Window) -> str:
+    return hashlib.sha256(scene.read(window).values.tobytes()).hexdigest()
+
+
+def _data_files(scene: Scene) -> list[Path]:
+    """A GIS adds statistics and overviews to files that it only shows. What else sidecars hold is in the layout."""
+    return [path for path in input_files(scene) if not path.name.endswith((".aux.xml", ".ovr"))]
+
+
+class Watch:
+    """The state of a scene's local files when it was opened."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._name, self._states = scene.name, {path: self._state(path) for path in _data_files(scene)}
+
+    def check(self) -> None:
+        """Refuse a result that may mix two versions of a file, or be recorded under the wrong one."""
+        if any(self._state(path) != state for path, state in self._states.items()):
+            raise InputError(f"{self._name} changed while it was being read; run again once nothing writes to it")
+
+    @staticmethod
+    def _state(path: Path) -> tuple[int, int] | None:
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns
 
 
 def _file_print(path: Path) -> str:
@@ -193,6 +287,7 @@ def kept_record(destination: Destination, recipe: Recipe) -> Record | None:
     record = read_record(destination.output)
     if record is None:
         raise _exists(destination, "has no record of how it was made")
+    record = record.migrated(recipe)
     if difference := record.difference(recipe):
         raise _exists(destination, f"was made {difference}")
     if missing := [path.name for path in destination.paths(record.layers) if not path.exists()]:
@@ -211,7 +306,7 @@ def old_companions(destination: Destination, recipe: Recipe) -> list[Path]:
     Without --overwrite, only those of this very recipe: a run that is killed while it names its files leaves them.
     """
     record = read_record(destination.quality)
-    if record is None or not (destination.overwrite or record.recipe == recipe):
+    if record is None or not (destination.overwrite or record.migrated(recipe).recipe == recipe):
         return []
     return replace(destination, with_report=record.report).companions(record.layers)
 

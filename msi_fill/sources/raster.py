@@ -1,14 +1,15 @@
-"""One raster file, read through GDAL, with the metadata that its output must carry."""
+"""One raster file, local or remote, read through GDAL, with the metadata that its output must carry."""
 
 import os
 import re
 import threading
+import uuid
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,44 @@ import numpy as np
 import psutil
 import rasterio
 from affine import Affine
-from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp, MaskFlags
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetReader, DatasetWriter
 
 from msi_fill.core.bands import Band
 from msi_fill.core.grid import Grid, Window
-from msi_fill.core.naming import redact
+from msi_fill.core.naming import is_on_network, is_utf8, redact
 from msi_fill.core.scene import Block, Pixels, Scene
-from msi_fill.errors import InputError
-from msi_fill.sources.layers import not_nodata
+from msi_fill.errors import InputError, MsiFillError
+from msi_fill.sources import remote
+from msi_fill.sources.layers import can_hold, not_nodata
 
-_turn = threading.Lock()  # warning filters are global
+
+class _Silence:
+    """Warning filters are global. The first thread in sets ours and the last out removes it, so none waits."""
+
+    def __init__(self) -> None:
+        self._turn, self._inside, self._filters = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._turn:
+            if not self._inside:
+                self._filters.enter_context(warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning))
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._turn:
+            self._inside -= 1
+            if not self._inside:
+                self._filters.close()
+
+
+_silence = _Silence()
 
 
 def open_dataset(path: str | Path, mode: str = "r", **options: Any) -> Any:
-    with _turn, warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
+    with _silence:
         return rasterio.open(path, mode, **options)
 
 
@@ -52,6 +73,7 @@ class BandMetadata:
     colour: ColorInterp = ColorInterp.undefined
     tags: Tags = field(default_factory=dict)
     palette: dict[int, tuple[int, ...]] | None = None
+    file: "RasterPixels | None" = field(default=None, compare=False)  # what the band is read from
 
 
 @dataclass(frozen=True)
@@ -138,37 +160,64 @@ _opened: deque[weakref.ref["RasterPixels"]] = deque()
 
 @contextmanager
 def _reporting(problem: str) -> Iterator[None]:
-    """Turn GDAL's failures into one line."""
+    """Turn GDAL's failures into one line. They have no public base class."""
     try:
         # Without these, a truncated JPEG or PNG reads as if it were whole.
         with rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_PNG_WHOLE_IMAGE_OPTIM=False):
             yield
-    except (RasterioError, CPLE_BaseError) as error:
+    except (MsiFillError, MemoryError):
+        raise
+    except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise InputError(redact(f"{problem} ({' '.join(str(cause).split())})")) from None
 
 
+@dataclass(eq=False)
 class RasterPixels(Pixels):
     """Threads take turns on one handle, so that a block that one decoded is in GDAL's cache for the next.
 
     Neighbouring windows share blocks through their halos, and a whole row of them shares a striped file's strips.
     """
 
-    def __init__(self, path: str, name: str, nodata: Sequence[float | None], dtype: np.dtype, masked: bool) -> None:
-        self.path, self.name, self.nodata, self.dtype, self.masked = path, name, nodata, dtype, masked
+    path: str = field(repr=False)  # a URL may carry a token
+    name: str
+    nodata: Sequence[float | None]
+    dtype: np.dtype
+    masked: bool
+    urls: tuple[str, ...] = field(default=(), repr=False)  # the file's own, or those of a VRT's sources
+    opening: str = field(default_factory=lambda: uuid.uuid4().hex)  # caches are shared within one, never between two
+
+    def __post_init__(self) -> None:
         self._dataset: DatasetReader | None = None
         self._turn = threading.Lock()
 
     def __reduce__(self) -> tuple:
-        return RasterPixels, (self.path, self.name, self.nodata, self.dtype, self.masked)
+        return _unpickle, tuple(getattr(self, each.name) for each in fields(self))
 
     def read(self, window: Window, bands: Sequence[int]) -> Block:
+        return remote.run(lambda: self._read(window, bands), self.path, self.urls, self.name, self.opening)
+
+    def version(self) -> str | None:
+        """What changes when a remote file does, found without fetching its pixels. None if nothing tells."""
+        stamps = [remote.stamp(url, self.name) for url in self.urls]
+        if all(stamps):
+            return str(stamps)
+        return remote.run(self._block_sizes, self.path, self.urls, self.name, self.opening)
+
+    def _block_sizes(self) -> str | None:
+        """Those of a compressed image are as good as a checksum. A mask's are not: a shape may move within a block."""
+        with self._reading() as dataset:
+            if dataset.driver != "GTiff" or not dataset.compression or self.dtype.itemsize == 1:
+                return None
+            blocks = [(band, block) for band in dataset.indexes for block, _ in dataset.block_windows(band)]
+            return str([dataset.get_tag_item(f"BLOCK_SIZE_{x}_{y}", "TIFF", band) for band, (y, x) in blocks])
+
+    def _read(self, window: Window, bands: Sequence[int]) -> Block:
         indexes = [band + 1 for band in bands]
         ranges = window.ranges
-        with self._turn, _reporting(f"{self.name} can't be read to its end: it is truncated or corrupt"):
-            dataset = self._handle()
+        with self._reading() as dataset:
             if len(set(dataset.dtypes)) == 1:
                 values = dataset.read(indexes, window=ranges)
             else:
@@ -182,14 +231,41 @@ class RasterPixels(Pixels):
         one_for_all = all(dataset.mask_flag_enums)  # a band with a mask of its own has no flags
         return dataset.read_masks(indexes[:1] if one_for_all else indexes, window=ranges) > 0
 
-    def _handle(self) -> DatasetReader:
-        dataset = self._dataset
-        if dataset is None:
-            self._dataset = dataset = open_dataset(self.path)
-            _opened.append(weakref.ref(self))
-            if len(_opened) > MOST_OPEN_FILES and (oldest := _opened.popleft()()):
-                oldest._dataset = None  # it closes once its reader, if it has one, is done
-        return dataset
+    @contextmanager
+    def _reading(self) -> Iterator[DatasetReader]:
+        with self._turn, _reporting(f"{self.name} can't be read to its end: it is truncated or corrupt"):
+            dataset = self._dataset
+            if dataset is None:
+                self._dataset = dataset = open_dataset(self.path)
+                _opened.append(weakref.ref(self))
+                if len(_opened) > MOST_OPEN_FILES and (oldest := _opened.popleft()()):
+                    oldest._dataset = None  # it closes once its reader, if it has one, is done
+            try:
+                yield dataset
+            except Exception:
+                self._dataset = None  # another attempt starts afresh
+                raise
+
+
+_KEPT_SECONDS = 60
+_kept: dict[str, RasterPixels] = {}
+_keeping = threading.Lock()
+
+
+def _unpickle(*values: Any) -> RasterPixels:
+    """A worker's tasks share a file's handle, and so its decoded blocks. An idle worker holds no file open."""
+    pixels = RasterPixels(*values)
+    with _keeping:
+        if not _kept:
+            timer = threading.Timer(_KEPT_SECONDS, _let_go)
+            timer.daemon = True
+            timer.start()
+        return _kept.setdefault(pixels.opening, pixels)
+
+
+def _let_go() -> None:
+    with _keeping:
+        _kept.clear()
 
 
 class ContainerError(InputError):
@@ -198,8 +274,18 @@ class ContainerError(InputError):
     subdatasets: Sequence[str] = ()
 
 
-def open_raster(path: str, name: str) -> Scene:
-    """The file as it is: its bands have the names it gives them, which may be empty, and no roles yet."""
+def open_raster(path: str, name: str, nodata: float | None = None) -> Scene:
+    """The file as it is: its bands have the names it gives them, which may be empty, and no roles yet.
+
+    `nodata` is the value that a catalogue declares for it.
+    """
+    if not is_utf8(path):
+        raise InputError(redact(f"{name} has a path that isn't UTF-8, which GDAL can't open; rename it"))
+    opening, urls = uuid.uuid4().hex, [path] * is_on_network(path)
+    return remote.run(lambda: _open(path, name, nodata, opening), path, urls, name, opening)
+
+
+def _open(path: str, name: str, nodata: float | None, opening: str) -> Scene:
     with _reporting(f"{name} {_UNOPENED}"), open_dataset(path) as dataset:
         if not dataset.count:
             error = ContainerError(f"{name} holds no raster bands")
@@ -207,16 +293,19 @@ def open_raster(path: str, name: str) -> Scene:
             raise error
         if any(kind.startswith("complex") for kind in dataset.dtypes):
             raise InputError(f"{name} holds complex numbers; convert it to amplitude or dB first")
-        metadata = Metadata.of(dataset)
-        dtype = np.result_type(*dataset.dtypes)
-        bands = tuple(map(_band, metadata.bands))
         if dataset.transform.is_degenerate:
             raise InputError(f"{name} has a geotransform with pixels of no size")
+        metadata = Metadata.of(dataset)
+        dtype = np.result_type(*dataset.dtypes)
+        declared = nodata is not None and (can_hold(dtype, nodata) or dtype.kind == "f")
+        empty = (nodata,) * dataset.count if declared else dataset.nodatavals
+        files = list(_files(dataset))
+        urls = [path] * is_on_network(path) + [file for file in files[1:] if is_on_network(file)]
+        pixels = RasterPixels(path, name, empty, dtype, metadata.has_stored_mask, tuple(urls), opening)
+        metadata = replace(metadata, bands=tuple(replace(band, file=pixels) for band in metadata.bands))
         grid = Grid(dataset.height, dataset.width, dataset.transform, dataset.crs or None)
-        pixels = RasterPixels(path, name, dataset.nodatavals, dtype, metadata.has_stored_mask)
-        files = tuple(_local_files(dataset))
-        scene = Scene(name, grid, bands, dtype, dataset.nodata, pixels, metadata=metadata, files=files)
-        return replace(scene, cache_bytes=_cache_bytes(dataset, dtype))
+        scene = Scene(name, grid, tuple(map(_band, metadata.bands)), dtype, empty[0], pixels, metadata=metadata)
+        return replace(scene, files=tuple(_on_disk(files)), cache_bytes=_cache_bytes(dataset, dtype))
 
 
 def _cache_bytes(dataset: DatasetReader, dtype: np.dtype) -> int:
@@ -232,18 +321,27 @@ def _band(band: BandMetadata) -> Band:
     """GDAL's SENTINEL2 driver, and files translated from it, keep the name and the offset in tags."""
     tags = band.tags[None]
     in_tags = tags.get("BOA_ADD_OFFSET") or tags.get("RADIO_ADD_OFFSET") or ""
-    offset = band.offset or (float(in_tags) * band.scale if re.fullmatch(r"-?\d+(\.\d*)?", in_tags) else 0.0)
-    return Band(tags.get("BANDNAME") or band.description or "", scale=band.scale, offset=offset)
+    name = tags.get("BANDNAME") or band.description or ""
+    scale = None if (band.scale, band.offset) == (1, 0) else band.scale  # GDAL gives 1 and 0 for what isn't declared
+    if not band.offset and re.fullmatch(r"-?\d+(\.\d*)?", in_tags):
+        return Band(name, scale=scale, offset=float(in_tags) * band.scale)
+    return Band(name, scale=scale, offset=band.offset or None)
 
 
-def _local_files(dataset: DatasetReader, depth: int = 0) -> Iterator[Path]:
-    """The dataset's own files, the archives that hold them, and the sources of VRTs within VRTs."""
+def _files(dataset: DatasetReader, depth: int = 0) -> Iterator[str]:
+    """The dataset's own file, its sidecars, and the sources of VRTs within VRTs."""
     for position, file in enumerate(dataset.files):
+        yield file
+        if position and depth < 8 and file.lower().endswith(".vrt") and not is_on_network(file):
+            with open_dataset(file) as inner:
+                yield from _files(inner, depth + 1)
+
+
+def _on_disk(files: Iterable[str]) -> Iterator[Path]:
+    """Those of the files that are local, or the archives that hold them."""
+    for file in filter(lambda file: not is_on_network(file), files):
         path = Path(re.sub(r"^(/vsi(zip|tar|gzip)/)+|[{}]", "", file) if file.startswith("/vsi") else file)
         yield from [candidate for candidate in (path, *path.parents) if candidate.is_file()][:1]
-        if position and depth < 8 and path.suffix.lower() == ".vrt":
-            with open_dataset(file) as inner:
-                yield from _local_files(inner, depth + 1)
 
 
 BASE_BYTES = 256 << 20  # for the blocks that neighbouring windows share

@@ -1,19 +1,22 @@
-"""The MSI_FILL_* tags: how an output was made, and whether a rerun would make the same."""
+"""How an output was made, in its MSI_FILL_* tags and its STAC Item, and whether a rerun would make the same."""
 
 import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import rasterio
+from rasterio.warp import transform_bounds, transform_geom
 
 from msi_fill import __version__, methods
-from msi_fill.core.grid import Window
+from msi_fill.core.grid import LON_LAT, Window
 from msi_fill.core.naming import is_local_path, is_utf8, redact
 from msi_fill.core.result import FORMAT, Summary
 from msi_fill.core.scene import Scene
@@ -27,6 +30,7 @@ PREFIX = "MSI_FILL_"
 HASHED_BYTES = 64 << 20  # a larger file is known by its size and time
 # These never change a pixel, or only by choosing the inputs, which are recorded themselves.
 IDLE_OPTIONS = ("workers", "scheduler", "quiet", "catalog", "collection", "dates")
+_EXTENSIONS = ("eo", "raster", "projection", "processing")
 
 # Format 1 recorded every option, where format 2 leaves out those at their defaults. The rest were None or False.
 _DIFFUSION_1 = {"mask_content": "history", "prompt": "a cloud-free satellite image", "negative_prompt": "", "steps": 20}
@@ -145,6 +149,41 @@ def tags(summary: Summary, record: Record, mask: Scene | None, options: Options)
         for name, value in values.items()
         if value is not None
     }
+
+
+def stac_item(written: Path, destination: Destination, scene: Scene, summary: Summary) -> str:
+    """The JSON of the Item that describes the GeoTIFF now at `written`, for a scene that came from an Item."""
+    import pystac
+
+    inherited, time = scene.metadata.item, summary.time and np.datetime64(summary.time, "s").item()
+    with open_dataset(written) as dataset:
+        west, south, east, north = dataset.bounds
+        ring = [(west, south), (east, south), (east, north), (west, north), (west, south)]
+        outline = dataset.crs and transform_geom(dataset.crs, LON_LAT, {"type": "Polygon", "coordinates": [ring]})
+        box = dataset.crs and list(transform_bounds(dataset.crs, LON_LAT, *dataset.bounds))
+        grid = {"proj:epsg": dataset.crs and dataset.crs.to_epsg(), "proj:shape": dataset.shape}
+        grid |= {"proj:transform": dataset.transform[:6]}
+        nodata = dataset.nodata if dataset.nodata is None or math.isfinite(dataset.nodata) else str(dataset.nodata)
+        stored = {"data_type": dataset.dtypes[0]} | ({} if nodata is None else {"nodata": nodata})
+        values = [stored | {"scale": a, "offset": b} for a, b in zip(dataset.scales, dataset.offsets, strict=True)]
+    roles = [band.spectral and band.role and re.sub(r"(?<=rededge)\d", "", band.role) for band in summary.bands]
+    names = [{"name": b.name} | ({"common_name": r} if r else {}) for b, r in zip(summary.bands, roles, strict=True)]
+    made = {"processing:software": {"msi-fill": __version__}, "processing:lineage": f"{summary.scene}, gaps filled"}
+    item = pystac.Item(
+        destination.output.stem,
+        outline or None,
+        box or None,
+        time or datetime.now(UTC),  # STAC needs one
+        inherited["properties"] | grid | made,
+        stac_extensions=[f"https://stac-extensions.github.io/{name}/v1.1.0/schema.json" for name in _EXTENSIONS],
+    )
+    kind = pystac.MediaType.COG if destination.cog else pystac.MediaType.GEOTIFF
+    bands = {"eo:bands": names, "raster:bands": values}
+    item.add_asset("data", pystac.Asset(f"./{destination.output.name}", None, None, kind, ["data"], bands))
+    item.add_asset("quality", pystac.Asset(f"./{destination.quality.name}", None, None, kind, ["metadata"]))
+    if inherited["derived_from"]:
+        item.add_link(pystac.Link("derived_from", inherited["derived_from"], pystac.MediaType.GEOJSON))
+    return to_json(item.to_dict(include_self_link=False, transform_hrefs=False))
 
 
 def without_folders(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,6 +85,7 @@ class Metadata:
     transform: Affine = field(default_factory=Affine.identity)
     control_points: tuple[list[GroundControlPoint], Any] = field(default_factory=lambda: ([], None))
     rpcs: Any = None
+    item: dict[str, Any] | None = None  # of a scene from a STAC Item, what the Item of its output inherits
 
     @classmethod
     def of(cls, dataset: DatasetReader) -> "Metadata":

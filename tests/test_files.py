@@ -65,15 +65,15 @@ def test_tags_tell_how_the_output_was_made(tifs):
     assert str(tifs.scene.parent) not in str(tags)
 
 
-def test_without_nodata_empty_pixels_lie_under_a_stored_mask(tifs, write_tif, tmp_path):
+def test_without_nodata_empty_pixels_get_one_and_a_stored_mask(tifs, write_tif, tmp_path):
     hole = np.zeros((96, 96), bool)
     hole[45:, 45:] = True
     outcome = fill(tifs, history=None, mask=write_tif(tmp_path / "hole.tif", hole), window=64)
     with rasterio.open(outcome.output) as out, rasterio.open(outcome.quality) as quality:
         empty = quality.read(1) == 3
         assert empty.any() and not empty[:64, :64].any()  # the mask is first needed after the first window
-        assert out.nodata is None and np.array_equal(out.read_masks(1) == 0, empty)
-        assert not out.read()[:, empty].any()
+        assert out.nodata == 65535 and np.array_equal(out.read_masks(1) == 0, empty)
+        assert np.array_equal((out.read() == 65535).all(axis=0), empty)
 
 
 def test_a_cog_has_overviews_and_keeps_its_mask(tmp_path):
@@ -87,7 +87,7 @@ def test_a_cog_has_overviews_and_keeps_its_mask(tmp_path):
         file.finish({"A": "b"}, overviews="average")
     assert os.listdir(tmp_path) == ["out.part"]
     with rasterio.open(tmp_path / "out.part") as cog:
-        assert cog.tags(1) == {"PLAIN": "1"} and "MSI_FILL" not in str(cog.tag_namespaces(1))
+        assert cog.tags(1) == {"PLAIN": "1"} and not any(cog.tag_namespaces(1))
         assert cog.overviews(1) == [2] and "alpha" not in [colour.name for colour in cog.colorinterp]
         assert np.array_equal(cog.read(), values) and np.array_equal(cog.read_masks(1) > 0, values[0] > 9)
 

@@ -58,6 +58,9 @@ class Filled:
     layers: dict[str, np.ndarray] = field(default_factory=dict)  # the method's by-products, float32 (n, y, x)
     history: Image | None = None  # the best history on this window, for a report
 
+    def layer(self, name: str) -> np.ndarray:
+        return self.quality[QUALITY_LAYERS.index(name)]
+
 
 def count_pixels(source: np.ndarray, reason: np.ndarray, conflict: np.ndarray) -> Counter[str]:
     """A window's pixels by outcome, from its quality layers."""

@@ -1,34 +1,37 @@
-"""Writing a scene's image, quality file and extra layers as lossless, tiled GeoTIFFs."""
+"""Writing a scene's image, quality file, picture and extra layers as lossless, tiled GeoTIFFs."""
 
 import errno
-import logging
 import math
 import os
-import re
 import shutil
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import rasterio
 import rasterio.shutil
-from rasterio._err import CPLE_BaseError
-from rasterio.errors import RasterioError
+from rasterio.enums import ColorInterp
 
+from msi_fill.core.bands import RGB
 from msi_fill.core.grid import Grid, Window
-from msi_fill.core.result import QUALITY_LAYERS, Filled
+from msi_fill.core.patch import Reason, Source
+from msi_fill.core.result import QUALITY_LAYERS, Filled, OutputBand, spare_nodata
 from msi_fill.core.scene import Scene
 from msi_fill.output.publish import Destination, Stage, writing
 from msi_fill.sources.raster import open_dataset
 
 BLOCK = 256
+_LOST = "a part of the file was lost"
+# The quality layers are mostly runs of one value, which Zstandard packs in a quarter of Deflate's time.
+QUALITY_CODEC = {"compress": "zstd", "zstd_level": 1}
 
 
 class WholeBlocks:
+    """Regroups windows into whole blocks, so that none is compressed twice."""
+
     def __init__(self, extent: Window) -> None:
         self._extent = extent
         self._waiting: dict[Window, tuple[np.ndarray, int]] = {}  # each with the number of pixels that it lacks
@@ -53,73 +56,41 @@ class WholeBlocks:
                 yield block, whole
 
 
-# Others, such as PROJ's complaints about its database, leave the file whole.
-_WRITE_FAILURE = re.compile(r"GDAL signalled an error.*(?i:writ(e|ing)|seek|flush|I/?O error|disk|memory)")
-_heard = threading.local()
-
-
 @contextmanager
 def checked(path: Path, size: int = 0) -> Iterator[None]:
-    """Raise OSError unless there is room for `size` bytes and GDAL writes to `path` without a failure."""
+    """Raise OSError, with the system's reason, if there is no room for `size` bytes or a library fails to write."""
     disk = shutil.disk_usage(path.parent)
     if disk.total and disk.free < size:  # some network drives report no size at all
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    _listen()
-    _heard.failures = failures = []
     try:
         yield
-    except (RasterioError, CPLE_BaseError) as error:
-        failures.append(str(error.__cause__ or error))
-    finally:
-        _heard.failures = None
-    if failures:
-        with path.open("ab") as file:  # GDAL drops the system's reason; a write of our own gets it
-            file.write(bytes(1 << 20))
-        raise OSError(failures[0])
-
-
-@cache
-def _listen() -> None:
-    for name in ("rasterio._err", "rasterio._env"):
-        logger = logging.getLogger(name)
-        logger.setLevel(min(logging.INFO, logger.getEffectiveLevel()))
-        logger.addFilter(_note)
-
-
-def _note(record: logging.LogRecord) -> bool:
-    """Passes on only the records that would have been logged without us."""
-    failures = getattr(_heard, "failures", None)
-    if failures is not None and _WRITE_FAILURE.search(record.getMessage()):
-        failures.append(record.getMessage())
-    return logging.getLogger("rasterio").isEnabledFor(record.levelno)
-
-
-_NAMESPACE = "MSI_FILL_PLAIN_TAGS"
-_ATTRIBUTE = f' domain="{_NAMESPACE}"'.encode()
+    except Exception as error:  # GDAL's and HDF5's errors have no public class of their own
+        if path.is_file():
+            with path.open("ab") as file:  # they drop the system's reason; a write of our own gets it
+                file.write(bytes(1 << 20))
+        raise OSError(getattr(error, "strerror", None) or str(error.__cause__ or error)) from error
 
 
 def copy_as_cog(source: Path, target: Path, options: Mapping[str, Any], resampling: str) -> None:
     """`options` are those that `source` was created with. It is scratch: its tags are changed."""
     with open_dataset(source, "r+") as dataset:
+        # Asked for all namespaces, GDAL 3.10 skips the bands' plain tags. XML can't hold this name, so they get none.
         for index in dataset.indexes:
-            dataset.update_tags(index, ns=_NAMESPACE, **dataset.tags(index))
-    rasterio.shutil.copy(
-        source,
-        target,
-        driver="COG",
-        level=options["zlevel"],
-        predictor="STANDARD" if options["predictor"] == 2 else "NO",
-        overview_resampling=resampling,
-        copy_src_mdd="YES",
-        **{name: options[name] for name in ("compress", "bigtiff", "num_threads")},
-    )
-    with open_dataset(target) as cog:
-        coarsest = len(cog.overviews(1)) - 1 if cog.overviews(1) else None  # its pixels come first
-        header_size = int(cog.get_tag_item("BLOCK_OFFSET_0_0", "TIFF", 1, coarsest))
-    with target.open("rb+") as file:
-        header = file.read(header_size)
-        file.seek(0)
-        file.write(header.replace(_ATTRIBUTE, b" " * len(_ATTRIBUTE)))
+            dataset.update_tags(index, ns="\x01", **dataset.tags(index))
+        rasterio.shutil.copy(
+            dataset,
+            target,
+            driver="COG",
+            level=options["zlevel"],
+            predictor="STANDARD" if options["predictor"] == 2 else "NO",
+            overview_resampling=resampling,
+            copy_src_mdd="YES",
+            **{name: options[name] for name in ("compress", "bigtiff", "num_threads")},
+        )
+        with open_dataset(target) as cog:
+            for _, window in cog.block_windows(1):
+                if cog.read(window=window).tobytes() != dataset.read(window=window).tobytes():
+                    raise OSError(_LOST)
 
 
 def creation_options(dtype: np.dtype, threads: int) -> dict[str, Any]:
@@ -140,14 +111,17 @@ def creation_options(dtype: np.dtype, threads: int) -> dict[str, Any]:
 
 
 class GeoTiff:
-    """Any failure to write is an OSError."""
+    """One file that takes windows in any order. Any failure to write is an OSError."""
 
-    def __init__(self, path: Path, grid: Grid, count: int, dtype: np.dtype, nodata: float | None, threads: int) -> None:
+    def __init__(
+        self, path: Path, grid: Grid, count: int, dtype: np.dtype, nodata: float | None, threads: int, **codec: Any
+    ) -> None:
         self._path = path
-        self._options = creation_options(dtype, threads)
+        self._options = creation_options(dtype, threads) | codec
         self._extent, self._blocks = grid.window, WholeBlocks(grid.window)
         self._masks: dict[Window, np.ndarray | None] = {}  # a bit a pixel; None where all are valid
         self._needs_mask = False
+        self._blank, self._blank_blocks = nodata or 0, set[tuple[int, Window]]()
         transform = None if grid.transform.is_identity else grid.transform
         shape = {"height": grid.height, "width": grid.width, "count": count, "dtype": dtype}
         with checked(path, BLOCK**2):
@@ -165,47 +139,107 @@ class GeoTiff:
         with checked(self._path, values.nbytes):
             for blocks, whole in self._blocks.add(window, values):
                 self.dataset.write(whole, window=blocks.ranges)
+                for block in blocks.tiles(BLOCK):
+                    bands = enumerate(whole[:, *block.within(blocks)], 1)
+                    self._blank_blocks |= {(band, block) for band, part in bands if self._is_blank(part)}
 
     def write_mask(self, window: Window, valid: np.ndarray, always: bool) -> None:
         """Unless `always`, the file gets a stored mask only if a pixel is invalid, so all wait until the end."""
         self._masks[window] = None if valid.all() else np.packbits(valid, axis=1)
         self._needs_mask |= always or self._masks[window] is not None
 
-    def finish(self, tags: Mapping[str, str], overviews: str | None) -> None:
-        """Tag the file and close it. With the name of a resampling for its overviews, it becomes a COG."""
+    def finish(self, tags: Mapping[str, str], overviews: str | None, nodata: float | None = None) -> None:
+        """Close, check and tag the file. With the name of a resampling for its overviews, it becomes a COG."""
         with checked(self._path):
-            self.dataset.update_tags(**tags)
             self.dataset.close()
-        if self._needs_mask:
-            self._store_mask()
-        with checked(self._path), open_dataset(self._path) as written:
-            if not tags.keys() <= written.tags().keys():  # they follow the pixels
-                raise OSError("the file was cut short")
+            # A session of its own: GDAL's compression threads print errors for a mask of several bands.
+            with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), open_dataset(self._path, "r+") as dataset:
+                self._check_blocks(dataset)
+                dataset.update_tags(**tags)
+                if nodata is not None:
+                    dataset.nodata = nodata
+                for window, valid in self._mask_blocks():
+                    dataset.write_mask(valid, window=window.ranges)
+            self._check_tags_and_mask(tags)
         if overviews:
             cog = self._path.with_suffix(".cog")
             with checked(cog, self._path.stat().st_size):
                 copy_as_cog(self._path, cog, self._options, overviews)
-            cog.replace(self._path)
+                cog.replace(self._path)
+                self._check_tags_and_mask(tags)
 
-    def _store_mask(self) -> None:
-        """In a session of its own: GDAL's compression threads print errors for a mask of several bands."""
-        mask_blocks = WholeBlocks(self._extent)
-        with checked(self._path), rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), open_dataset(self._path, "r+") as dataset:
-            for window, bits in self._masks.items():
-                valid = np.ones(window.shape) if bits is None else np.unpackbits(bits, axis=1, count=window.shape[1])
-                for blocks, whole in mask_blocks.add(window, valid > 0):
-                    dataset.write_mask(whole, window=blocks.ranges)
+    def _is_blank(self, block: np.ndarray) -> bool:
+        parts = (block[0, 0], block)  # one pixel nearly always tells
+        return all(np.all(np.isnan(part) if math.isnan(self._blank) else part == self._blank) for part in parts)
+
+    def _check_blocks(self, dataset: Any) -> None:
+        """GDAL only logs a write that fails in a compression thread or on closing, and reading all back is slow.
+
+        But it appends each block once, and appends a blank for one that it lost. So if the blocks lie end to end, the
+        last one with data can be decoded only if no byte before it is missing.
+        """
+
+        def span(band: int, block: Window) -> list[int]:
+            items = (f"BLOCK_{item}_{block.left // BLOCK}_{block.top // BLOCK}" for item in ("OFFSET", "SIZE"))
+            return [int(dataset.get_tag_item(item, "TIFF", band) or 0) for item in items]
+
+        blocks = product(dataset.indexes, self._extent.tiles(BLOCK))
+        spans = sorted((*span(band, block), band, block) for band, block in blocks)
+        end_to_end = all(first[0] + first[1] == second[0] for first, second in pairwise(spans))
+        for *_, band, block in reversed(spans):
+            is_blank = self._is_blank(dataset.read(band, window=block.ranges))
+            if is_blank != ((band, block) in self._blank_blocks):
+                raise OSError(_LOST)
+            if end_to_end and not is_blank:
+                break
+
+    def _check_tags_and_mask(self, tags: Mapping[str, str]) -> None:
+        with open_dataset(self._path) as written:
+            masks = ((written.read_masks(1, window=window.ranges) > 0) == valid for window, valid in self._mask_blocks())
+            if not tags.keys() <= written.tags().keys() or not all(map(np.all, masks)):
+                raise OSError(_LOST)
+
+    def _mask_blocks(self) -> Iterator[tuple[Window, np.ndarray]]:
+        blocks = WholeBlocks(self._extent)
+        for window, bits in self._masks.items() if self._needs_mask else ():
+            valid = np.ones(window.shape) if bits is None else np.unpackbits(bits, axis=1, count=window.shape[1])
+            yield from blocks.add(window, valid > 0)
+
+
+class Picture(GeoTiff):
+    """A date in true colour, as an 8-bit COG in which 0 is nodata."""
+
+    def __init__(self, path: Path, grid: Grid, bands: Sequence[OutputBand], threads: int) -> None:
+        from msi_fill.output.pictures import TrueColour
+
+        self._colour = TrueColour(bands)
+        super().__init__(path, grid, 3, np.dtype("uint8"), 0, threads, photometric="rgb")
+        self.dataset.descriptions = RGB
+
+    def add(self, filled: Filled) -> None:
+        self.write(filled.window, self._colour(filled))
 
 
 class Writer:
+    """All the GeoTIFFs of one date. `kept` are the indexes of the scene's bands that are written, as `bands`."""
+
     def __init__(
-        self, destination: Destination, stage: Stage, scene: Scene, grid: Grid, bands: Sequence[int], threads: int
+        self,
+        destination: Destination,
+        stage: Stage,
+        scene: Scene,
+        grid: Grid,
+        kept: Sequence[int],
+        threads: int,
+        bands: Sequence[OutputBand] = (),
     ) -> None:
         self._destination, self._stage, self._grid, self._threads = destination, stage, grid, threads
-        self._scene, self._bands = scene, list(bands)
-        self._spectral = [place for place, index in enumerate(bands) if scene.bands[index].spectral]
+        self._scene, self._kept, self._bands = scene, list(kept), bands
+        self._spectral = [place for place, index in enumerate(kept) if scene.bands[index].spectral]
         self._files: dict[Path, GeoTiff] = {}
+        self._picture: Picture | None = None
         self._open = ExitStack()
+        self._has_empty = self._holds_spare = False
         self.layers: dict[str, Path] = {}
 
     def __enter__(self) -> Self:
@@ -219,9 +253,11 @@ class Writer:
         with writing(destination.output):
             if not self._files:
                 self._start()
-            self._files[destination.output].write(filled.window, filled.values)
+            self._files[destination.output].write(filled.window, self._with_nodata(filled))
             self._write_mask(filled)
             self._files[destination.quality].write(filled.window, filled.quality)
+            if self._picture:
+                self._picture.add(filled)
             for name, values in filled.layers.items():
                 if name not in self.layers:
                     self.layers[name] = destination.layer(name)
@@ -230,32 +266,59 @@ class Writer:
 
     def finish(self, tags: Mapping[str, str]) -> None:
         destination = self._destination
+        spare = spare_nodata(self._scene.dtype) if self._has_empty and not self._holds_spare else None
         with writing(destination.output):
             for path, file in self._files.items():
-                has_classes = path == destination.quality or len(self._spectral) < len(self._bands)
+                has_classes = path == destination.quality or len(self._spectral) < len(self._kept)
                 resampling = "nearest" if has_classes else "average"
-                file.finish(tags, overviews=resampling if destination.cog else None)
+                file.finish(tags, resampling if destination.cog else None, spare if path == destination.output else None)
+            if self._picture:
+                self._picture.finish(tags, "average")
 
     def _start(self) -> None:
-        scene = self._scene
-        image = self._create(self._destination.output, len(self._bands), scene.dtype, scene.nodata).dataset
+        scene, destination = self._scene, self._destination
+        image = self._create(destination.output, len(self._kept), scene.dtype, scene.nodata).dataset
         if scene.metadata is None:
-            image.descriptions = [scene.bands[index].name for index in self._bands]
+            image.descriptions = [scene.bands[index].name for index in self._kept]
         else:
-            scene.metadata.select(self._bands).write(image)
-        quality = self._create(self._destination.quality, len(QUALITY_LAYERS), np.dtype("float32"), np.nan).dataset
-        quality.descriptions = QUALITY_LAYERS
+            scene.metadata.select(self._kept).write(image)
+        roles = [scene.bands[index].role for index in self._kept]
+        if set(RGB) <= set(roles) and set(image.colorinterp) <= {ColorInterp.gray, ColorInterp.undefined}:
+            colours = {roles.index(role): ColorInterp[role] for role in RGB}
+            image.colorinterp = [colours.get(place, ColorInterp.undefined) for place in range(len(roles))]
+        quality = self._create(destination.quality, len(QUALITY_LAYERS), np.dtype("float32"), np.nan, **QUALITY_CODEC)
+        quality.dataset.descriptions = QUALITY_LAYERS
+        if destination.with_picture:
+            path = self.layers["picture"] = destination.layer("picture")
+            picture = Picture(self._stage.path(path), self._grid, self._bands, self._threads)
+            self._picture = self._open.enter_context(picture)
 
-    def _create(self, path: Path, count: int, dtype: np.dtype, nodata: float | None) -> GeoTiff:
-        file = GeoTiff(self._stage.path(path), self._grid, count, dtype, nodata, self._threads)
+    def _create(self, path: Path, count: int, dtype: np.dtype, nodata: float | None, **codec: Any) -> GeoTiff:
+        file = GeoTiff(self._stage.path(path), self._grid, count, dtype, nodata, self._threads, **codec)
         self._files[path] = self._open.enter_context(file)
         return file
 
+    def _with_nodata(self, filled: Filled) -> np.ndarray:
+        """The values. If the scene declares no nodata, gaps that are left empty get a value that `finish` declares.
+
+        Where real pixels hold that value too, as white does in a picture, the stored mask alone marks the empty ones.
+        """
+        values, spare = filled.values, spare_nodata(filled.values.dtype)
+        if self._scene.nodata is not None:
+            return values
+        if values.dtype.kind != "f" and spare in (values.max(), values.min() if spare < 0 else 0):
+            self._holds_spare |= bool((filled.valid & (values == spare)).any())
+        gaps = (filled.layer("source") == Source.EMPTY.value) & (filled.layer("reason") != Reason.OUTSIDE.value)
+        if not gaps.any():
+            return values
+        self._has_empty = True
+        return np.where(gaps & ~filled.valid, values.dtype.type(spare), values)
+
     def _write_mask(self, filled: Filled) -> None:
-        """GeoTIFF stores one mask for all bands. Without nodata, it alone can mark a band that is left empty."""
+        """GeoTIFF stores one mask for all bands."""
         scene = self._scene
         had_mask = scene.metadata is not None and scene.metadata.has_stored_mask
         if scene.nodata is None or had_mask:
-            valid = filled.valid[self._spectral or slice(None)]
+            valid = filled.valid[self._spectral if 0 < len(self._spectral) < len(self._kept) else slice(None)]
             pixels = valid.all(axis=0) if scene.nodata is None else valid.any(axis=0)
             self._files[self._destination.output].write_mask(filled.window, np.asarray(pixels), always=had_mask)

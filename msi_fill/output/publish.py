@@ -115,6 +115,7 @@ class Destination:
     cog: bool = False
     with_report: bool = False
     inputs: frozenset[FileId] = frozenset()  # never replaced
+    with_picture: bool = False
 
     def layer(self, name: str) -> Path:
         return self.output.with_suffix(f".{name}.tif")
@@ -128,6 +129,7 @@ class Destination:
         return self.output.with_suffix(REPORT_SUFFIX) if self.with_report else None
 
     def companions(self, layers: Iterable[str] = ()) -> list[Path]:
+        layers = dict.fromkeys([*layers, *["picture"] * self.with_picture])
         return [self.quality, *map(self.layer, layers), *filter(None, [self.report])]
 
     def paths(self, layers: Iterable[str] = ()) -> list[Path]:

@@ -22,15 +22,16 @@ GAP_REASONS = ("nodata", "cloud", "shadow", "mask")
 COUNTS = ("pixels", "filled", *GAP_REASONS, "corrected", "interpolated", "conflict", "empty", "outside")
 
 
-def layer_attributes(name: str, bands: Sequence[str]) -> dict[str, Any]:
-    """A quality layer's CF attributes. `bands` are the spectral bands that were filled."""
+def layer_attributes(name: str, bands: Sequence[str], roles: Sequence[str | None] = ()) -> dict[str, Any]:
+    """A quality layer's CF attributes. `bands` are the spectral bands that were filled, with their `roles`."""
 
     def flags(members: Sequence[Source | Reason]) -> dict[str, Any]:
         return {"flag_values": list(map(int, members)), "flag_meanings": " ".join(m.name.lower() for m in members)}
 
+    listed = {"bands": json.dumps([*bands]), "roles": json.dumps([*roles])}
     attributes: dict[str, dict[str, Any]] = {
         "source": {"long_name": "where the pixel came from", **flags(list(Source))},
-        "error90": {"long_name": "bound on the RMS error over the bands, 9 times in 10", "bands": json.dumps([*bands])},
+        "error90": {"long_name": "bound on the RMS error over the bands, 9 times in 10", **listed},
         "reason": {"long_name": "why it was a gap", **flags([reason for reason in Reason if reason <= Reason.OUTSIDE])},
         "days": {"long_name": "signed days to the nearest clear view"},  # with units, xarray would decode it
         "conflict": {"long_name": "1 where the views before and after disagree"},

@@ -195,7 +195,9 @@ class GeoTiff:
 
     def _check_tags_and_mask(self, tags: Mapping[str, str]) -> None:
         with open_dataset(self._path) as written:
-            masks = ((written.read_masks(1, window=window.ranges) > 0) == valid for window, valid in self._mask_blocks())
+            masks = (
+                (written.read_masks(1, window=window.ranges) > 0) == valid for window, valid in self._mask_blocks()
+            )
             if not tags.keys() <= written.tags().keys() or not all(map(np.all, masks)):
                 raise OSError(_LOST)
 
@@ -271,7 +273,9 @@ class Writer:
             for path, file in self._files.items():
                 has_classes = path == destination.quality or len(self._spectral) < len(self._kept)
                 resampling = "nearest" if has_classes else "average"
-                file.finish(tags, resampling if destination.cog else None, spare if path == destination.output else None)
+                file.finish(
+                    tags, resampling if destination.cog else None, spare if path == destination.output else None
+                )
             if self._picture:
                 self._picture.finish(tags, "average")
 

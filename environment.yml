@@ -20,6 +20,7 @@ dependencies:
   - numpy>=2.0
   - pandas>=2.2.2
   - psutil>=5.9.4
+  - pyproj>=3.6.1
   - pystac>=1.11
   - pystac-client>=0.8.5
   - pytorch-cpu>=2.6

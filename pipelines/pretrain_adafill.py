@@ -15,9 +15,8 @@ from msi_fill.engine.dates import probe_windows
 from msi_fill.errors import InputError, MsiFillError
 from msi_fill.jobs import read_job
 from msi_fill.methods.base import Context
-from msi_fill.methods.papers.adafill_fit import AdaFillFit, network_input
-from msi_fill.methods.papers.adafill_network import save
-from msi_fill.methods.papers.images import has_rgb, rgb, white_point
+from msi_fill.methods.papers import has_rgb, rgb, white_point
+from msi_fill.methods.papers.adafill_network import AdaFillFit, network_input, save
 from msi_fill.progress import say
 from msi_fill.sources import open_scene
 from msi_fill.sources.align import align

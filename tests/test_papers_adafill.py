@@ -7,10 +7,9 @@ from papers_support import GAP, filled, ground, image, learned, patch_of, rmse
 
 from msi_fill.errors import FitError, InputError, TooCloudyError, UsageError
 from msi_fill.methods.base import Context
-from msi_fill.methods.papers import child_masks
+from msi_fill.methods.papers import adafill, fitting
 from msi_fill.methods.papers.adafill import AdaFill
-from msi_fill.methods.papers.adafill_fit import AdaFillFit, network_input
-from msi_fill.methods.papers.adafill_network import AdaFillNetwork, save
+from msi_fill.methods.papers.adafill_network import AdaFillFit, AdaFillNetwork, network_input, save
 
 
 def small(**settings):
@@ -25,7 +24,7 @@ def test_the_papers_network_has_its_parameter_count():
 def test_boxes_have_sides_of_30_to_70_percent():
     rng = np.random.default_rng(0)
     for _ in range(50):
-        mask = child_masks.box(100, rng)
+        mask = adafill.box(100, rng)
         height, width = mask.any(axis=1).sum(), mask.any(axis=0).sum()
         assert 30 <= min(height, width) <= max(height, width) <= 70
         assert mask.sum() == height * width
@@ -34,7 +33,7 @@ def test_boxes_have_sides_of_30_to_70_percent():
 def test_a_turned_parent_keeps_its_area_within_the_scales():
     rng, parent = np.random.default_rng(0), np.zeros((90, 120), bool)
     parent[40:50, 30:90] = True
-    masks = [child_masks.turned(parent, 100, rng) for _ in range(30)]
+    masks = [adafill.turned(parent, 100, rng) for _ in range(30)]
     assert all(0.45 < mask.sum() / parent.sum() < 1.5 for mask in masks)
     assert any(mask.any(axis=1).sum() > 40 for mask in masks)
 
@@ -42,7 +41,7 @@ def test_a_turned_parent_keeps_its_area_within_the_scales():
 def test_all_three_kinds_are_drawn_and_the_parent_three_times_in_ten():
     rng, parent = np.random.default_rng(0), np.zeros((256, 256), bool)
     parent[120:130, 120:130] = True
-    masks = [child_masks.child_mask(parent, 256, rng) for _ in range(300)]
+    masks = [adafill.child_mask(parent, 256, rng) for _ in range(300)]
     parents = np.mean([mask.sum() < 200 for mask in masks])
     boxes = np.mean([200 < mask.sum() == mask.any(axis=0).sum() * mask.any(axis=1).sum() for mask in masks])
     assert (parents, boxes) == pytest.approx((0.3, 0.35), abs=0.07)
@@ -96,6 +95,14 @@ def test_a_missing_or_pickled_checkpoint_is_refused(tmp_path):
     torch.save({"first.weight": torch.zeros(1)}, method.checkpoint)
     with pytest.raises(InputError, match="no AdaFill checkpoint"):
         filled(method, patch_of(image(ground(), GAP)))
+
+
+@pytest.mark.parametrize(("device", "timed", "seconds"), [("cpu", (4, 64), 100 * 32), ("meta", (8, 256), 100)])
+def test_only_a_cpus_time_is_scaled_up_from_small_crops(monkeypatch, device, timed, seconds):
+    fits = []
+    monkeypatch.setattr(fitting, "seconds_a_step", lambda step: fits.append(step.__self__) or 1)
+    learning, _ = small(steps=100, crop=256, batch=8).seconds((320, 320), 3, Context(device=device))
+    assert (fits[0].settings.batch, fits[0].side) == timed and learning == pytest.approx(seconds)
 
 
 def test_refusals():

@@ -1,4 +1,5 @@
 # ruff: noqa: F811
+import logging
 import os
 import pickle
 import shutil
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from papers_support import GAP, filled, ground, image, learned, patch_of
+from safetensors.torch import load_file
 from tiny_diffusion import FULL, networks, offline_hub, tiny_models  # noqa: F401
 
 from msi_fill.errors import FitError, InputError, UsageError
@@ -124,6 +126,16 @@ def test_a_hub_id_loads_from_the_cache_and_is_tagged_with_its_revision(tiny_mode
         (cached / "refs" / "main").write_text(revision)
     tags = learned(EdgeGuided(**sources), PAIR).tags
     assert tags == {"device": "cpu", "precision": "float32"} | {k: f"{v}@{revision}" for k, v in sources.items()}
+
+
+def test_bin_weights_load_without_a_false_error(plain, tmp_path, caplog, monkeypatch):
+    folder = shutil.copytree(plain.model, tmp_path / "pickled")
+    for path in folder.glob("*/diffusion_pytorch_model.safetensors"):
+        torch.save(load_file(path), path.with_suffix(".bin"))
+        path.unlink()
+    monkeypatch.setattr(logging.getLogger("diffusers"), "propagate", True)
+    assert np.array_equal(filled(replace(plain, model=str(folder)), PAIR), filled(plain, PAIR))
+    assert not caplog.text
 
 
 def test_without_the_weights_one_line_says_how_to_get_them(offline_hub):

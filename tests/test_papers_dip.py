@@ -1,6 +1,8 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
+import fake_cuda
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,10 @@ from papers_support import GAP, filled, ground, image, learned, patch_of, rmse
 from msi_fill.core.bands import RGB
 from msi_fill.errors import FitError, UsageError
 from msi_fill.methods.base import Context
-from msi_fill.methods.papers import fitting
+from msi_fill.methods.papers import TwoStage, fitting
+from msi_fill.methods.papers.adafill import AdaFill
 from msi_fill.methods.papers.dip import Dip
-from msi_fill.methods.papers.dip_fast import FastDip, SummedTaps, Winograd, by_tap
-from msi_fill.methods.papers.dip_fit import DipFit
-from msi_fill.methods.papers.dip_network import DipNetwork, coordinates
+from msi_fill.methods.papers.dip_network import DipFit, DipNetwork, FastDip, SummedTaps, Winograd, by_tap, coordinates
 
 
 def new_network(bands):
@@ -59,9 +60,67 @@ def test_a_step_descends_the_mse_of_the_known_entries_alone():
     errors = plain(coordinates((128, 128)))[0, :, :40, :50] - torch.tensor(scene.values)
     loss = errors[torch.tensor(scene.known)].square().mean()
     loss.backward()
-    fit.step()
-    assert fit.losses[0] == pytest.approx(loss.item(), rel=1e-3)
+    assert list(fit.losses(1)) == pytest.approx([loss.item()], rel=1e-3)
     np.testing.assert_allclose(fit.network.head.bias.grad, plain.head.bias.grad, atol=1e-4)
+
+
+def new_fit(seed=0):
+    scene = image(ground((40, 50)), GAP)
+    return DipFit(scene.values, scene.known, 0.02, np.random.default_rng(seed), "cpu")
+
+
+def test_the_steps_are_those_of_release_0_1_0_and_the_least_loss_is_kept():
+    assert list(new_fit().losses(4)) == pytest.approx([0.264534, 0.071806, 0.319677, 0.082602], rel=0.02)
+    assert np.array_equal(new_fit().run(4, Context()), new_fit().run(2, Context()))
+    assert new_fit().run(5, Context())[:, 12, 15] == pytest.approx([0.2574, 0.3236, 0.1994], abs=0.02)
+
+
+def test_graphs_on_several_streams_give_the_plain_steps_results(monkeypatch):
+    def result(seed):
+        return new_fit(seed).run(8, Context())
+
+    expected = [result(seed) for seed in (0, 1)]
+    losses = list(new_fit().losses(6))
+    graphs = fake_cuda.install(monkeypatch)
+    with ThreadPoolExecutor(2) as threads:
+        assert np.array_equal(list(threads.map(result, (0, 1))), expected)
+    assert [(graph.replays, graph.calls) for graph in graphs] == [(8 - fitting.WARM_UP, None)] * 2
+    assert list(new_fit().losses(6)) == losses
+    assert list(new_fit().losses(2)) == losses[:2]
+
+
+def test_a_step_that_cannot_be_captured_runs_uncaptured(monkeypatch, capsys):
+    expected = new_fit().run(6, Context())
+    graphs = fake_cuda.install(monkeypatch, refuse=True)
+    assert np.array_equal(new_fit().run(6, Context(quiet=False)), expected)
+    assert graphs[0].replays == 0 and "CUDA graph (CUDA error: capture invalidated)\n" in capsys.readouterr().err
+
+
+def test_a_graph_is_timed_by_its_replays_and_freed(monkeypatch):
+    graphs = fake_cuda.install(monkeypatch)
+    monkeypatch.setattr(fitting, "seconds_a_step", lambda burst: [burst() for _ in range(3)] and 0.5)
+    assert Dip(steps=10).seconds((40, 40), 3, Context()) == (0, 2.5)
+    assert graphs[0].replays and graphs[0].calls is None
+
+
+@pytest.mark.parametrize(("device", "windows"), [("cpu", 1), ("cuda", 4)])
+def test_a_gpu_takes_several_windows_at_once(monkeypatch, device, windows):
+    monkeypatch.setattr(fitting, "pick_device", torch.device)
+    for method in (Dip(), TwoStage(AdaFill(), Dip())):
+        assert method.windows_at_once(Context(device=device)) == windows
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_on_a_real_gpu_four_fits_are_captured_and_converge(capsys):
+    scene = image(ground((128, 128)), GAP)
+
+    def error(seed):
+        fit = DipFit(scene.values, scene.known, 0.02, np.random.default_rng(seed), "cuda")
+        return rmse(fit.run(500, Context(quiet=False))[scene.known], scene.values[scene.known])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert max(threads.map(error, range(4))) < 0.02
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_it_carries_a_pattern_into_a_gap_even_above_white():
@@ -113,7 +172,7 @@ def test_senseless_settings_are_refused(settings):
 
 
 def test_the_estimate_counts_the_steps(monkeypatch):
-    monkeypatch.setattr(fitting, "seconds_a_step", lambda step: step() or 0.5)
+    monkeypatch.setattr(fitting, "seconds_a_step", lambda step: step() and 0.5)
     assert Dip(steps=10).seconds((40, 40), 4, Context()) == (0, 5)
 
 

@@ -17,10 +17,10 @@ from msi_fill.demo import BANDS
 from msi_fill.errors import InputError
 from msi_fill.jobs import override
 from msi_fill.methods.base import Estimate, Learned, Method
+from msi_fill.methods.papers import TwoStage
 from msi_fill.methods.papers.adafill import AdaFill
 from msi_fill.methods.papers.diffusion import EdgeGuided, SdInpaint
 from msi_fill.methods.papers.dip import Dip
-from msi_fill.methods.papers.two_stage import TwoStage
 
 QUICK_ADAFILL = ["--set", "adafill.steps=2", "--set", "adafill.width=4", "--set", "adafill.blocks=1"]
 tables = script("benchmarks/paper_tables.py")

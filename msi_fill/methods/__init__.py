@@ -109,7 +109,7 @@ def stages(name: str, lift: str | None, settings: Mapping[str, Any]) -> dict[str
 
 def build(name: str, lift: str | None, settings: Mapping[str, Any]) -> "Method":
     first, *rest = stages(name, lift, settings).values()
-    return pkgutil.resolve_name(f"{__name__}.papers.two_stage:TwoStage")(first, *rest) if rest else first
+    return pkgutil.resolve_name(f"{__name__}.papers:TwoStage")(first, *rest) if rest else first
 
 
 def all_settings(name: str, lift: str | None, settings: Mapping[str, Any], flag: str | None = None) -> dict[str, Any]:

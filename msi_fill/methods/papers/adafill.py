@@ -1,17 +1,22 @@
 """Stage one by AdaFill: a network learns to fill holes cut into the scene's own clear RGB, then fills the real ones.
 
-Without a checkpoint it starts from nothing, which the paper calls ZeroFill.
+Those holes are the child masks, and the real gaps their parent. Without a checkpoint the network starts from nothing,
+which the paper calls ZeroFill.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import cv2
+import numpy as np
+
 from msi_fill.errors import InputError, UsageError
 from msi_fill.methods.base import Context, Learned, Roles, Sample, SlowMethod
-from msi_fill.methods.papers import checks
+from msi_fill.methods.papers import at_least, installed, positive
 
 SMALLEST_CROP = 16
+PARENT_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,10 @@ class AdaFill(SlowMethod):
     save_stages: bool = field(default=False, metadata={"help": "also write stage one's RGB"})
 
     def __post_init__(self) -> None:
-        checks.installed("adafill", "papers")
-        checks.positive("adafill", rate=self.rate, batch=self.batch, width=self.width, blocks=self.blocks)
-        checks.at_least("adafill", 0, steps=self.steps)
-        checks.at_least("adafill", SMALLEST_CROP, crop=self.crop)
+        installed("adafill", "papers")
+        positive("adafill", rate=self.rate, batch=self.batch, width=self.width, blocks=self.blocks)
+        at_least("adafill", 0, steps=self.steps)
+        at_least("adafill", SMALLEST_CROP, crop=self.crop)
         if self.steps == 0 and not self.checkpoint:
             raise UsageError("adafill.steps=0 would fill with an untrained network; set adafill.checkpoint too")
 
@@ -47,11 +52,45 @@ class AdaFill(SlowMethod):
             raise InputError(f"adafill.checkpoint: there is no file {self.checkpoint}")
 
     def seconds(self, shape: tuple[int, int], bands: int, context: Context) -> tuple[float, float]:
-        from msi_fill.methods.papers import adafill_fit
+        from msi_fill.methods.papers import adafill_network
 
-        return adafill_fit.seconds(self, shape, context)
+        return adafill_network.seconds(self, shape, context)
 
     def learn(self, sample: Sample, context: Context) -> Learned:
-        from msi_fill.methods.papers import adafill_fit
+        from msi_fill.methods.papers import adafill_network
 
-        return Learned(adafill_fit.adapt(self, sample.patches, context))
+        return Learned(adafill_network.adapt(self, sample.patches, context))
+
+
+def strokes(side: int, rng: np.random.Generator) -> np.ndarray:
+    canvas = np.zeros((side, side), np.uint8)
+    for _ in range(rng.integers(15, 24)):
+        segments = rng.integers(1, 6)
+        angles, lengths = rng.uniform(0, 2 * np.pi, segments), rng.integers(10, 70, segments)
+        moves = np.stack([np.cos(angles), np.sin(angles)], axis=1) * lengths[:, None]
+        corners = np.cumsum([rng.uniform(0, side, 2), *moves], axis=0).astype(np.int32)
+        cv2.polylines(canvas, [corners], False, (1,), int(rng.integers(10, 25)))
+    return canvas > 0
+
+
+def box(side: int, rng: np.random.Generator) -> np.ndarray:
+    canvas = np.zeros((side, side), bool)
+    height, width = (rng.uniform(0.3, 0.7, 2) * side).round().astype(int)
+    top, left = rng.integers(side - height + 1), rng.integers(side - width + 1)
+    canvas[top : top + height, left : left + width] = True
+    return canvas
+
+
+def turned(parent: np.ndarray, side: int, rng: np.random.Generator) -> np.ndarray:
+    """The real gaps, rotated and scaled about their middle."""
+    middle = (np.array(parent.shape[::-1]) - 1) / 2
+    transform = cv2.getRotationMatrix2D(tuple(middle), rng.uniform(0, 360), rng.uniform(0.7, 1.2))
+    transform[:, 2] += (side - 1) / 2 - middle
+    return cv2.warpAffine(parent.astype(np.uint8), transform, (side, side), flags=cv2.INTER_NEAREST) > 0
+
+
+def child_mask(parent: np.ndarray, side: int, rng: np.random.Generator) -> np.ndarray:
+    """Any of the three kinds, never empty."""
+    if rng.random() < PARENT_SHARE and (mask := turned(parent, side, rng)).any():
+        return mask
+    return strokes(side, rng) if rng.random() < 0.5 else box(side, rng)

@@ -1,22 +1,27 @@
-"""Stage one by StableDiffusion inpainting, plain or steered by the edges of another date."""
+"""Stage one by StableDiffusion inpainting, plain or steered by the edges of another date; and finding its weights."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
 from msi_fill.core.patch import Patch
-from msi_fill.errors import InputError
+from msi_fill.errors import InputError, MsiFillError
 from msi_fill.methods.base import Context, Estimate, Learned, Model, Roles, Sample, SlowMethod
-from msi_fill.methods.papers import checks, weights
-from msi_fill.methods.papers.images import rgb_history, white_point
+from msi_fill.methods.papers import at_least, at_most, installed, positive, rgb_history, white_point
 
 if TYPE_CHECKING:
     from msi_fill.methods.papers.diffusion_pipeline import Painter
 
 GREY = 0.5  # what the model knows as a blank
+INSTALL = "pip install 'msi-fill[diffusion]'"
+# For each setting that names a model, the file that its folder must hold.
+KEY_FILES = {"model": "model_index.json", "controlnet": "config.json", "hed": "ControlNetHED.pth"}
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,11 @@ class SdInpaint(SlowMethod):
     stage: ClassVar[str] = "sd-inpaint"
 
     def __post_init__(self) -> None:
-        checks.installed(self.stage, "diffusion")
-        checks.positive(self.stage, steps=self.steps, enlarge=self.enlarge)
-        checks.at_most(self.stage, 4, enlarge=self.enlarge)
-        checks.at_most(self.stage, 999, steps=self.steps)
-        checks.at_least(self.stage, 0, guidance=self.guidance)
+        installed(self.stage, "diffusion")
+        positive(self.stage, steps=self.steps, enlarge=self.enlarge)
+        at_most(self.stage, 4, enlarge=self.enlarge)
+        at_most(self.stage, 999, steps=self.steps)
+        at_least(self.stage, 0, guidance=self.guidance)
 
     @property
     def uses_history(self) -> bool:
@@ -57,10 +62,10 @@ class SdInpaint(SlowMethod):
         return {"model": self.model}
 
     def check(self, roles: Roles, guide_roles: Sequence[Roles]) -> None:
-        weights.check(self.stage, self.sources())
+        _check_folders(self.stage, self.sources())
 
     def painter(self, context: Context) -> "Painter":
-        with weights.importing(self.stage):
+        with importing(self.stage):
             from msi_fill.methods.papers.diffusion_pipeline import load
         return load(self.stage, tuple(self.sources().items()), context.device, self.precision, self.offload)
 
@@ -94,7 +99,7 @@ class EdgeGuided(SdInpaint):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.at_least(self.stage, 0, edge_scale=self.edge_scale)
+        at_least(self.stage, 0, edge_scale=self.edge_scale)
 
     @property
     def uses_history(self) -> bool:
@@ -144,3 +149,59 @@ class DiffusionModel(Model):
             values = np.where(scene.known, values, painted * self.white)
         layers = {"rgb": values} | ({} if edges is None else {"edges": edges[None]})
         return Estimate(values, layers=layers if settings.save_stages else {})
+
+
+def _check_folders(stage: str, sources: Mapping[str, str]) -> None:
+    """What can be told without importing or downloading anything."""
+    for key, source in sources.items():
+        folder = _folder(source)
+        if folder and not (folder / KEY_FILES[key]).is_file():
+            raise InputError(
+                f"{stage}.{key}: there is no {KEY_FILES[key]} in {source}; "
+                "give the folder that the model was downloaded to, or its hub id"
+            )
+
+
+def locate(key: str, source: str) -> tuple[str, str | None]:
+    """What to load, and for a hub id the commit to load it at."""
+    from huggingface_hub import hf_hub_download
+
+    if folder := _folder(source):
+        return str(folder), None
+    return source, Path(hf_hub_download(source, KEY_FILES[key])).parent.name
+
+
+def _folder(source: str) -> Path | None:
+    """None for a hub id: OWNER/NAME, where OWNER is no folder here. So a mistyped path isn't sent to the hub."""
+    path = Path(source).expanduser()
+    return None if len(path.parts) == 2 and not source.startswith(".") and not path.parent.exists() else path
+
+
+@contextmanager
+def importing(stage: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (ImportError, RuntimeError) as error:  # a torchvision built for another torch gives the second
+        raise InputError(f"{stage} can't import its libraries ({_gist(error)}); in a new venv, {INSTALL}") from error
+
+
+@contextmanager
+def loading(stage: str, key: str, source: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (MsiFillError, MemoryError):
+        raise
+    except Exception as error:  # the hub client, pickle, safetensors and torch each have their own
+        if _folder(source):
+            raise InputError(f"can't load {source} ({_gist(error)}); download it again") from error
+        wanted = f"{source} {KEY_FILES[key]}" if key == "hed" else source  # its repository holds many other models
+        raise InputError(
+            f"can't get {source} from the hub or its cache ({type(error).__name__}); where the hub can be reached, "
+            f"run `hf download {wanted} --local-dir FOLDER`, then pass --set {stage}.{key}=FOLDER"
+        ) from error
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split()).split(". ")[0][:160] or type(error).__name__

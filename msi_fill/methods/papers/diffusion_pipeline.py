@@ -1,11 +1,12 @@
 """The diffusion models: loading them once, and running them on arrays of any size."""
 
+import logging
 import threading
 import time
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import diffusers
 import huggingface_hub
@@ -15,11 +16,8 @@ import transformers
 from torch.nn import functional
 
 from msi_fill.errors import FitError, InputError, UsageError
-from msi_fill.methods.papers import fitting, weights
-from msi_fill.methods.papers.images import padded
-
-if TYPE_CHECKING:
-    from msi_fill.methods.papers.diffusion import SdInpaint
+from msi_fill.methods.papers import fitting, padded
+from msi_fill.methods.papers.diffusion import SdInpaint, importing, loading, locate
 
 MULTIPLE = 64  # of the sides, for the edge detector and for the UNet's halvings
 TIMING_SIDE = 128
@@ -61,7 +59,7 @@ class Painter:
         gap: np.ndarray,
         blank: bool,
         edges: np.ndarray | None,
-        settings: "SdInpaint",
+        settings: SdInpaint,
         rng: np.random.Generator,
         quiet: bool,
     ) -> np.ndarray:
@@ -96,7 +94,7 @@ class Painter:
             raise FitError(f"{settings.stage} gave values that are not numbers; use float32 and the paper's scales")
         return _reduced(painted, settings.enlarge, gap.shape)
 
-    def seconds(self, shape: tuple[int, int], settings: "SdInpaint") -> float:
+    def seconds(self, shape: tuple[int, int], settings: SdInpaint) -> float:
         """Times a short and a longer run. On a CPU they are small ones, scaled up by area."""
         pixels = padded(np.zeros(shape, bool), MULTIPLE // settings.enlarge).size * settings.enlarge**2
         side = TIMING_SIDE if self.device.type == "cpu" else MULTIPLE * round(pixels**0.5 / MULTIPLE)
@@ -139,8 +137,8 @@ def _load(stage: str, sources: tuple[tuple[str, str], ...], device: str, precisi
     tags = {"device": str(on), "precision": precision}
     loaded: dict[str, Any] = {}
     for key, source in reversed(sources):  # the inpainting model last, as it is built around the ControlNet
-        with weights.loading(stage, key, source):
-            name, revision = weights.locate(key, source)
+        with loading(stage, key, source):
+            name, revision = locate(key, source)
             if key == "hed":
                 loaded[key] = _detector(stage, name).to(on)
             elif key == "controlnet":
@@ -162,12 +160,13 @@ def _hush() -> None:
     """The libraries warn of each retry, and of what we choose on purpose, such as having no safety checker."""
     huggingface_hub.logging.set_verbosity_error()
     for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
+        # What fails is raised. diffusers also logs an error when it finds .bin weights and no safetensors.
+        library.utils.logging.set_verbosity(logging.CRITICAL)
         library.utils.logging.disable_progress_bar()
 
 
 def _detector(stage: str, name: str) -> Any:
-    with weights.importing(stage):
+    with importing(stage):
         from controlnet_aux import HEDdetector
     return HEDdetector.from_pretrained(name, local_files_only=True)
 

@@ -7,12 +7,12 @@ from scipy.ndimage import uniform_filter1d
 
 from msi_fill.core.patch import WHITE, Image, Patch
 from msi_fill.methods.base import Context, Estimate, Learned, Model, Sample, SlowMethod
-from msi_fill.methods.papers import checks
-from msi_fill.methods.papers.images import mosaic
+from msi_fill.methods.papers import installed, mosaic, positive
 
 # Nothing ties down a band that a window hardly sees, so there a strip of the scene's clear ground is fitted as well.
 LEAST_KNOWN = 0.02
 STRIP_ROWS = 64
+STREAMS = 4  # windows at once on a GPU, which one alone leaves mostly idle
 LEAST_SPREAD = 0.005  # reflectance; a flatter band is mostly noise
 
 
@@ -28,20 +28,24 @@ class Dip(SlowMethod):
     )
 
     def __post_init__(self) -> None:
-        checks.installed("dip", "papers")
-        checks.positive("dip", steps=self.steps, rate=self.rate)
+        installed("dip", "papers")
+        positive("dip", steps=self.steps, rate=self.rate)
 
     @property
     def uses_history(self) -> bool:
         return self.history is not False
 
+    def windows_at_once(self, context: Context) -> int:
+        from msi_fill.methods.papers.fitting import pick_device
+
+        return STREAMS if pick_device(context.device).type == "cuda" else 1
+
     def seconds(self, shape: tuple[int, int], bands: int, context: Context) -> tuple[float, float]:
-        from msi_fill.methods.papers.dip_fit import DipFit
-        from msi_fill.methods.papers.fitting import seconds_a_step
+        from msi_fill.methods.papers.dip_network import DipFit
 
         rng = context.rng("dip", "timing")
         values = rng.random((bands, *shape), np.float32)
-        return 0, self.steps * seconds_a_step(DipFit(values, values > 0, self.rate, rng, context.device).step)
+        return 0, self.steps * DipFit(values, values > 0, self.rate, rng, context.device).seconds_a_step()
 
     def learn(self, sample: Sample, context: Context) -> Learned:
         clearest = self.targets(max(sample.patches, key=lambda patch: patch.scene.known.sum()))
@@ -65,7 +69,7 @@ class DipModel(Model):
     strip: Image
 
     def fill(self, patch: Patch) -> Estimate:
-        from msi_fill.methods.papers.dip_fit import DipFit
+        from msi_fill.methods.papers.dip_network import DipFit
 
         targets = self.settings.targets(patch)
         values, known = targets.values, targets.known

@@ -1,12 +1,17 @@
 """Dates of one made-up place, with their clouds and with events on the ground."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 
+import cv2
 import numpy as np
 import rasterio
 from affine import Affine
+from rasterio.features import shapes
+from rasterio.warp import transform_geom
 
 from msi_fill.demo.ground import WATER, Ground, fractal
 
@@ -43,6 +48,7 @@ class Landscape:
     observed: np.ndarray  # (date, band, y, x)
     clear: np.ndarray  # the same without clouds
     scl: np.ndarray  # uint8 (date, y, x), Sentinel-2's scene classes
+    fields: np.ndarray  # int32 (y, x), each field's number; 0 where nothing is farmed
 
     @property
     def scene(self) -> np.ndarray:
@@ -73,6 +79,22 @@ class Landscape:
             file.update_tags(DATE=str(self.days[date]), SYNTHETIC="made by msi-fill's demo; not a real place")
         return path
 
+    def save_series(self, folder: Path) -> list[Path]:
+        """Write every date into `folder`, as DATE.tif."""
+        folder.mkdir(parents=True, exist_ok=True)
+        return [self.save(folder / f"{day}.tif", date) for date, day in enumerate(self.days)]
+
+    def save_fields(self, path: Path, count: int = 4) -> Path:
+        """Write the outlines of the `count` largest fields as GeoJSON, with the ids A, B and so on."""
+        outlines = [shape for shape, _ in shapes(self.fields, self.fields > 0, transform=TRANSFORM)]
+        outlines.sort(key=lambda shape: -cv2.contourArea(np.array(shape["coordinates"][0], np.float32)))
+        features = [
+            {"type": "Feature", "id": name, "properties": {}, "geometry": transform_geom(CRS, "OGC:CRS84", shape)}
+            for name, shape in zip(ascii_uppercase, outlines[:count], strict=False)
+        ]
+        path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+        return path
+
 
 def landscape(
     size: int | tuple[int, int] = 256,
@@ -81,8 +103,18 @@ def landscape(
     dates: int = 2,
     cover: float | Sequence[float] = 0.3,
     days_apart: int = 20,
+    corner: int | None = None,
 ) -> Landscape:
-    """Make up a place. `cover` is the share under cloud or shadow: one for each date, or one for the last alone."""
+    """Make up a place.
+
+    Args:
+        size: Its side in pixels, or its height and width.
+        seed: Another seed gives another place.
+        dates: How many dates to make, around midsummer.
+        cover: The share under cloud or shadow: one for each date, or one for the last alone.
+        days_apart: The time between two dates.
+        corner: Keep only this many of the first rows and columns.
+    """
     shape = (size, size) if isinstance(size, int) else size
     covers = list(cover) if isinstance(cover, Sequence) else [0.0] * (dates - 1) + [cover]
     days = MIDSUMMER + days_apart * (np.arange(dates) - dates // 2)
@@ -90,12 +122,16 @@ def landscape(
     ground = Ground(land, shape)
     observed, clear, scl = [], [], []
     for day, share in zip(days, covers, strict=True):
-        image = ground.on(day.item().timetuple().tm_yday, seasons)
+        image = ground.on(day.item().timetuple().tm_yday, seasons)[:, :corner, :corner]
         cloudy, cloud, shadow = overcast(weather, image, share)
         clear.append(_stored(image))
         observed.append(_stored(cloudy))
-        scl.append(np.select([cloud, shadow, ground.water, image[7] > 2.3 * image[3]], [9, 3, 6, 4], 5))
-    return Landscape(days, np.stack(observed), np.stack(clear), np.array(scl, np.uint8))
+        scl.append(
+            np.select([cloud, shadow, ground.water[:corner, :corner], image[7] > 2.3 * image[3]], [9, 3, 6, 4], 5)
+        )
+    farmed = ~(ground.water | ground.woods | ground.gardens | ground.road | (ground.hedge > 0))
+    fields = ((ground.field + 1) * farmed)[:corner, :corner].astype(np.int32)
+    return Landscape(days, np.stack(observed), np.stack(clear), np.array(scl, np.uint8), fields)
 
 
 def _stored(image: np.ndarray) -> np.ndarray:

@@ -8,9 +8,7 @@ from wrapt import register_post_import_hook
 from msi_fill.errors import FitError, InputError, MsiFillError, OutputError, TooCloudyError, UsageError
 
 if TYPE_CHECKING:
-    from msi_fill.arrays.plain import Quality, fill
-    from msi_fill.files.batch import fill_files
-    from msi_fill.files.single import fill_file
+    from msi_fill.api import Quality, fill, fill_file, fill_files
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,7 +25,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `msi-fill --help` loads no numerical library.
-_HOMES = {"fill": "arrays.plain", "Quality": "arrays.plain", "fill_file": "files.single", "fill_files": "files.batch"}
+_HOMES = dict.fromkeys(("Quality", "fill", "fill_file", "fill_files"), "api")
 
 
 def __getattr__(name: str) -> Any:

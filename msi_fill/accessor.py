@@ -5,7 +5,10 @@ It is loaded from inside `import xarray`, whoever imports that, so its methods i
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+from msi_fill.options import Options, takes_options
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -18,38 +21,79 @@ class MsiAccessor:
     def __init__(self, data: xr.DataArray | xr.Dataset) -> None:
         self._data = data
 
-    def fill(self, history: Any = None, mask: Any = None, *, max_days: float | None = None, **options: Any) -> Any:
-        """The same kind of object with its gaps filled; lazy if any input is. Keywords match the command's options.
+    @takes_options
+    def fill(
+        self,
+        history: Any = None,
+        mask: Any = None,
+        *,
+        nodata: float | None = None,
+        method: str = "internal",
+        lift: str | None = None,
+        set: Mapping[str, Any] | None = None,
+        every: Any = None,
+        at: Any = None,
+        max_days: float | None = None,
+        clouds: str = "detect",
+        no_clouds: bool = False,
+        no_scene_clouds: bool = False,
+        mask_coding: str | None = None,
+        mask_values: Any = None,
+        mask_above: float | None = None,
+        mask_below: float | None = None,
+        aoi: Any = None,
+        max_error: float | None = None,
+        bands: Sequence[str] | None = None,
+        keep_bands: Sequence[str] | None = None,
+        resolution: float | None = None,
+        sensor: Any = None,
+        scale: Any = None,
+        offset: Any = None,
+        seed: int = 0,
+        device: str = "auto",
+        window: int | None = None,
+        workers: int | None = None,
+        scheduler: str | None = None,
+        quiet: bool = False,
+    ) -> Any:
+        """The same kind of object with its gaps filled; lazy if any input is.
 
-        `history` is an xarray object, an array laid out like this one, a path, or a list of them. With a time axis and
-        no history, each date is filled from the others, at most `max_days` away. `mask` is true where to fill.
+        With a time axis and no history, each date is filled from the others.
+
+        Args:
+            history: An xarray object, an array laid out like this one, a path, or a list of them.
+            mask: True where to fill, or a quality layer; for all dates or for each.
+            nodata: The missing value of variables that declare none.
         """
-        from msi_fill.arrays.labelled import fill
+        options = Options.among(locals())
+        from msi_fill.engine.request import build_method
+        from msi_fill.engine.xarray import fill_labelled
 
-        return fill(self._data, history, mask, max_days, options)
+        build_method(options)
+        return fill_labelled(self._data, history, mask, nodata, options)
 
     @property
     def quality(self) -> xr.Dataset:
-        """Of a filled object: `source`, `error90` and `reason` for each pixel, and `band_error90` for each band."""
-        from msi_fill.arrays.carried import quality
+        """Of a filled object: `source`, `error90`, `reason`, `days` and `conflict` and `band_error90`."""
+        from msi_fill.output.xarray import quality
 
         return quality(self._data)
 
     @property
     def summary(self) -> Summary | list[Summary]:
         """Of a filled object: what was done, and the self-check. With a time axis, a list with one for each date."""
-        from msi_fill.arrays.carried import summary
+        from msi_fill.output.xarray import summary
 
         return summary(self._data)
 
     def without_quality(self) -> Any:
         """A filled object less the coordinates that carry its quality."""
-        from msi_fill.arrays.carried import COORDINATES
+        from msi_fill.output.xarray import QUALITY_COORDINATES
 
-        return self._data.drop_vars(COORDINATES, errors="ignore")
+        return self._data.drop_vars(QUALITY_COORDINATES, errors="ignore")
 
     def plot(self, before: xr.DataArray | xr.Dataset | None = None) -> Figure:
         """Draw one filled date in true colour and SWIR with its gaps and errors, beside `before` if that is given."""
-        from msi_fill.arrays.plotting import plot
+        from msi_fill.output.xarray import plot
 
         return plot(self._data, before)

@@ -1,7 +1,9 @@
 """The msi-fill command. Heavy imports wait until they are needed, so that --help answers at once."""
 
+import io
 import os
 import signal
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -14,11 +16,11 @@ import click
 from msi_fill import __version__, methods
 from msi_fill.core.naming import redact
 from msi_fill.errors import MsiFillError, UsageError
-from msi_fill.jobs import override, read_job, setting_key
+from msi_fill.jobs import override, read_job
 from msi_fill.options import Options
 
 if TYPE_CHECKING:
-    from msi_fill.files.outcome import Outcome
+    from msi_fill.engine.batch import Outcome
 
 FAILED, WRONG_USAGE, TOO_CLOUDY, INTERRUPTED = 1, 2, 3, 130
 NOT_IN_JOBS = ("job", "demo", "list_settings", "version")
@@ -27,7 +29,8 @@ EPILOG = """\b
 Examples:
   msi-fill --demo
   msi-fill scene.tif --history past.tif
-  msi-fill "scenes/*.tif" --history may.tif --history june.tif -o filled/
+  msi-fill scenes/ -o filled/
+  msi-fill scenes/ --every 10D -o cube.nc
 
 \b
 Exit status: 0 done, 1 a scene failed, 2 wrong usage,
@@ -45,10 +48,11 @@ def _shared_options(command: Callable) -> Callable:
 @click.command(epilog=EPILOG, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("scenes", nargs=-1, metavar="[SCENE]...")
 @click.option("--history", metavar="PATH", multiple=True, help="Another date of the place, or a pattern. Repeatable.")
-@click.option("--mask", metavar="PATH", help="The scene's gaps (non-zero, SCL or QA), in place of cloud detection.")
-@click.option("-o", "--output", metavar="PATH", help="Output file, or folder. Default: NAME_filled.tif by the scene.")
+@click.option("--mask", metavar="PATH", help="The gaps, in place of cloud detection; a pattern gives one a date.")
+@click.option("-o", "--output", metavar="PATH", help="A .tif, .nc, .zarr or folder. Default: NAME_filled.tif.")
 @_shared_options
 @click.option("--report", is_flag=True, help="Also write NAME_filled.report.html.")
+@click.option("--picture", is_flag=True, help="Also write an 8-bit true-colour COG.")
 @click.option("--cog", is_flag=True, help="Write Cloud Optimized GeoTIFFs, with overviews.")
 @click.option("--overwrite", is_flag=True, help="Replace existing outputs.")
 @click.option("--json", is_flag=True, help="Print one JSON line a scene on standard output.")
@@ -62,11 +66,11 @@ def command(context: click.Context, /, job: Path | None, demo: bool, list_settin
 
     Writes NAME_filled.tif, and NAME_filled.quality.tif with each pixel's source and likely error.
     """
-    if list_settings:
-        click.echo(methods.settings_help())
-        return
     try:
         options = _merged(context, typed, job)
+        if list_settings:
+            click.echo(methods.settings_help(options.get("method", Options.method), options.get("lift")))
+            return
         as_json = options.pop("json", False)
         status = (_run_demo if demo else _run_scenes)(options, as_json)
     except MsiFillError as error:
@@ -80,7 +84,13 @@ def command(context: click.Context, /, job: Path | None, demo: bool, list_settin
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # job schedulers stop a run this way
-    command(windows_expand_args=False)
+    try:
+        sys.exit(command(windows_expand_args=False, standalone_mode=False))
+    except click.ClickException as error:  # it may quote a link with its token
+        text = io.StringIO()
+        error.show(text)
+        click.echo(redact(text.getvalue()), err=True, nl=False)
+        sys.exit(error.exit_code)
 
 
 def _merged(context: click.Context, typed: dict[str, Any], job: Path | None) -> dict[str, Any]:
@@ -96,7 +106,7 @@ def _setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise UsageError(f"--set {text}: write STAGE.KEY=VALUE, such as dip.steps=500")
-    return setting_key(key), value
+    return methods.setting_key(key), value
 
 
 def _job_options(context: click.Context, job: Path) -> dict[str, Any]:
@@ -125,9 +135,9 @@ def _run_demo(options: dict[str, Any], as_json: bool) -> int:
 
 
 def _run_scenes(options: dict[str, Any], as_json: bool) -> int:
-    if not options.get("scenes"):
+    if not (options.get("scenes") or options.get("catalog")):
         raise UsageError("give a scene to fill, or try --demo")
-    from msi_fill.files.batch import fill_files
+    from msi_fill.api import fill_files
 
     with closing(fill_files(**options)) as outcomes:
         return _announce(outcomes, as_json, options.get("quiet", False))
@@ -135,17 +145,24 @@ def _run_scenes(options: dict[str, Any], as_json: bool) -> int:
 
 def _announce(outcomes: Iterable["Outcome"], as_json: bool, quiet: bool) -> int:
     """Print each outcome as it comes, then the tally. Returns the exit status."""
+    from msi_fill.core.result import table
     from msi_fill.progress import say
 
     tally: Counter[str] = Counter()
-    unfilled = []
+    unfilled, rows = [], []
     for outcome in outcomes:
         tally[outcome.status] += 1
         if outcome.error:
             unfilled.append(f"  {outcome.status.replace('_', ' ')}: {redact(outcome.scene)}")
-        say(("error: " if outcome.error else "") + "\n".join(outcome.lines()), quiet and not outcome.error)
+        if outcome.in_series and outcome.summary:
+            rows.append(outcome.summary)
+            say(f"{redact(outcome.scene)}: wrote {outcome.output} in {outcome.seconds:.1f} s", quiet)
+        else:
+            say(("error: " if outcome.error else "") + "\n".join(outcome.lines()), quiet and not outcome.error)
         if as_json:
             click.echo(outcome.to_json())
+    if rows:
+        say(redact("\n".join(table(rows))), quiet)
     if tally.total() > 1:
         counts = [
             f"{tally[status]} {status.replace('_', ' ')}" for status in ("filled", "skipped", "too_cloudy", "failed")

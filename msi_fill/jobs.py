@@ -55,26 +55,22 @@ def read_job(path: Path, known: Collection[str]) -> dict[str, Any]:
 def _settings(path: Path, table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"{path}: write settings as a table, such as [set.dip] followed by steps = 500")
-    return {setting_key(key): value for key, value in _flatten(table).items()}
-
-
-def setting_key(key: str) -> str:
-    """Stages are spelled with hyphens and settings with underscores, and either may be typed for the other."""
-    stage, dot, setting = key.strip().partition(".")
-    return stage.replace("_", "-") + dot + setting.replace("-", "_")
+    return {methods.setting_key(key): value for key, value in _flatten(table).items()}
 
 
 def override(path: Path, job: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The job's options under those `given`. Settings of a stage that the latter replace are dropped with it."""
+    methods.look_in(path.parent)
     options = job | given
     method = options.get("method", Options.method)
     if "method" in given and "lift" not in given and method not in methods.FILL_RGB_ONLY:
         options.pop("lift", None)
     lift, settings = options.get("lift"), job.get("set", {})
     if given.keys() & {"method", "lift"}:
-        replaced = set(methods.NAMES) - methods.stages(method, lift, {}).keys()
+        before = (methods.stage_of(job[key]) for key in ("method", "lift") if key in job)
+        replaced = {*methods.NAMES, *before} - methods.stage_names(method, lift).keys()
         settings = {key: value for key, value in settings.items() if key.partition(".")[0] not in replaced}
-    for key, kind in methods.path_settings().items() if settings else ():
+    for key, kind in methods.path_settings(method, lift).items() if settings else ():
         if settings.get(key):
             located = _beside(path, key, settings[key])
             if kind != "model" or os.path.exists(located):  # any other is a hub id

@@ -16,7 +16,8 @@ R = TypeVar("R")
 
 
 def _option(help: str, metavar: str | None = None, default: Any = None, **for_click: Any) -> Any:
-    return field(default=default, metadata={"help": help, "metavar": metavar, **for_click})
+    is_shown = metavar not in ("URL", "PATH_OR_BOUNDS")  # a link may hold a token
+    return field(default=default, repr=is_shown, metadata={"help": help, "metavar": metavar, **for_click})
 
 
 def _flag(help: str) -> Any:

@@ -11,7 +11,7 @@ from msi_fill import methods
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import Image, Patch
 from msi_fill.core.scene import Scene
-from msi_fill.engine.dates import probe_windows
+from msi_fill.engine.prepare import probe_windows
 from msi_fill.errors import InputError, MsiFillError
 from msi_fill.jobs import read_job
 from msi_fill.methods.base import Context

@@ -1,4 +1,4 @@
-"""The xarray door, on what real loaders return."""
+"""The xarray accessor, on what real loaders return."""
 
 import subprocess
 import sys
@@ -13,11 +13,11 @@ import xarray as xr
 from distributed import Client, LocalCluster
 
 import msi_fill
-from msi_fill.arrays import pixels
-from msi_fill.arrays.series import nearest
-from msi_fill.core.scene import Scene
+from msi_fill.core.grid import Window
+from msi_fill.core.series import nearest
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import CRS, TRANSFORM
+from msi_fill.sources import arrays
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 
@@ -89,33 +89,38 @@ def test_files_arrays_and_the_accessor_give_the_same_pixels(tifs, place, options
     assert computed.msi.summary.counts["filled"] == outcome.summary.counts["filled"]
 
 
-def test_a_large_lazy_date_is_loaded_afresh_for_each_pass(place, expected, monkeypatch):
-    monkeypatch.setattr(pixels, "_KEPT_PIXELS", 0)
+def counting_loads(array):
     loads = []
-
-    def load(chunk):
-        loads.append(chunk.shape)
-        return chunk
-
-    scene = labelled(place.scene).chunk(x=48)
-    scene.data = scene.data.map_blocks(load, meta=scene.data)
-    lazy = scene.msi.fill(labelled(place.history).chunk(), place.mask, **QUICK)
-    np.testing.assert_array_equal(lazy, expected)
-    assert len(loads) == 2 * 3
+    counted = array.data.map_blocks(lambda chunk: loads.append(chunk.shape) or chunk, meta=array.data)
+    return array.copy(data=counted), loads
 
 
-def test_halos_cut_from_a_second_load_give_the_same_pixels(place, monkeypatch):
-    monkeypatch.setattr(pixels, "_KEPT_PIXELS", 0)
+def test_the_chunks_of_a_small_lazy_cube_are_loaded_once(series):
+    cube, loads = counting_loads(series[0].chunk(time=2, x=32))
+    cube.msi.fill(mask=series[1], **QUICK).compute()
+    assert len(loads) == 2 * 2
+
+
+def test_halos_come_from_the_edges_of_chunks_that_are_no_longer_kept(place, monkeypatch):
+    monkeypatch.setattr(arrays, "EDGE", 4)
+    array, loads = counting_loads(labelled(place.scene).chunk(x=32, y=32))
+    [date] = arrays.dates_of(array.data[None])
+    date.chunks._whole = arrays._Recent(0)
+    whole = Window(0, 0, 96, 96)
+    for tile in whole.tiles(32):
+        part = (slice(None), *tile.grown(4).clipped(whole).within())
+        np.testing.assert_array_equal(date[part], place.scene[part])
+    assert len(loads) < 2 * 9
+
+
+def test_variables_may_be_chunked_in_any_way(place):
     scene = labelled(place.scene).isel(band=[1, 2, 3, 7]).to_dataset("band")
-    lazy = (
-        scene.chunk(x=75, y=20).assign(B08=scene.B08.chunk(x=7)).msi.fill(place.history, place.mask, window=16, **QUICK)
-    )
-    assert any(str(key).startswith("strip") for key in lazy.__dask_graph__())
-    xr.testing.assert_equal(lazy.compute(), scene.msi.fill(place.history, place.mask, window=16, **QUICK))
+    chunked = scene.chunk(x=75, y=20).assign(B08=scene.B08.chunk(x=7))
+    lazy = chunked.msi.fill(place.history, place.mask, window=32, **QUICK)
+    xr.testing.assert_equal(lazy.compute(), scene.msi.fill(place.history, place.mask, window=32, **QUICK))
 
 
-def test_a_cluster_gives_the_same_pixels_from_persisted_or_local_arrays(place, expected, monkeypatch):
-    monkeypatch.setattr(pixels, "_KEPT_PIXELS", 0)
+def test_a_cluster_gives_the_same_pixels_from_persisted_or_local_arrays(place, expected):
     scene, history = labelled(place.scene), labelled(place.history)
     local = {"n_workers": 1, "processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**local) as cluster, Client(cluster):
@@ -235,11 +240,16 @@ def test_each_date_of_a_cube_is_filled_from_the_others(series):
     for date in (0, 3):  # their gaps overlap, and the third date is all cloud: none of that may leak in
         assert np.abs(filled[date].values - truth[date].astype(float))[:, gaps[date].values].mean() < 300
     np.testing.assert_array_equal(filled[1], cube[1])
-    lost = filled.sel(time="2023-05-21")
-    assert not lost.any() and (lost.msi.quality.source == 3).all() and lost.msi.summary.refusal
     with refusing_to_compute():
         lazy = cube.chunk(time=1).msi.fill(mask=gaps.chunk()[::-1], **QUICK)
     xr.testing.assert_identical(lazy.compute(), filled)
+
+
+def test_a_date_that_cannot_be_filled_is_declared_nodata_and_never_zero(series):
+    cube, gaps, _ = series
+    lost = cube[:3].msi.fill(mask=gaps[:3], **QUICK).sel(time="2023-05-21")
+    assert lost.rio.nodata == 65535 and (lost == 65535).all()
+    assert (lost.msi.quality.source == 3).all() and lost.msi.summary.refusal
 
 
 def test_max_days_limits_the_dates_that_help(series):
@@ -249,11 +259,7 @@ def test_max_days_limits_the_dates_that_help(series):
 
 
 def test_the_nearest_dates_on_both_sides_come_first():
-    def on(day):
-        return Scene(str(day), None, (), None, None, None, date=np.datetime64("2023-01-01") + np.timedelta64(day, "D"))
-
-    others = [on(day) for day in (-40, 3, 5, 8, -20)]
-    assert [other.name for other in nearest(on(0), others, None, range(5))] == ["3", "-20", "5", "-40", "8"]
+    assert nearest([-40, 3, np.nan, 5, 8, -20]) == [1, 5, 3, 0, 4, 2]
 
 
 def test_an_odc_stac_cube_with_an_offset_on_one_date(tmp_path, series, write_tif):

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import rasterio
 
+from msi_fill.api import fill_files
 from msi_fill.core.naming import input_names, output_paths, redact
 from msi_fill.demo import landscape
 from msi_fill.demo.synthetic import TRANSFORM
+from msi_fill.engine import pool
 from msi_fill.errors import InputError, UsageError
-from msi_fill.files import pool
-from msi_fill.files.batch import fill_files
 from msi_fill.options import Options
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
@@ -96,8 +96,9 @@ def test_a_pool_past_the_limit_is_cut_to_the_nearest_dates(places, place, write_
     for day in (1, 9, 12, 28):
         write_tif(f"pool/202405{day:02}.tif", place.history, tags={"DATE": f"2024-05-{day:02}"})
     scene = str(write_tif("dated.tif", place.scene, tags={"DATE": "2024-05-10"}))
-    histories = pool.Pool("pool/*.tif", None, Options(), batch=True)
-    assert list(histories.inputs(scene, histories.open(scene)).fingerprints) == ["20240509.tif", "20240512.tif"]
+    [member] = pool.open_inputs(scene, "pool/*.tif", None, Options(), as_one=False).members
+    names = [member.place.series.acquisitions[date].scene.name for date in member.target.histories]
+    assert names == ["20240509.tif", "20240512.tif"]
 
 
 def test_no_output_replaces_another_scene(places):

@@ -13,8 +13,7 @@ import pytest
 import rasterio
 from click.testing import CliRunner
 
-from msi_fill import cli
-from msi_fill.files import batch
+from msi_fill import api, cli
 from msi_fill.options import Options
 
 QUICK = ["--method", "linear", "--no-clouds"]
@@ -33,7 +32,7 @@ def passed(run, monkeypatch):
 
     def passed(*words):
         seen = {}
-        monkeypatch.setattr(batch, "fill_files", lambda **options: seen.update(options) or (_ for _ in ()))
+        monkeypatch.setattr(api, "fill_files", lambda **options: seen.update(options) or (_ for _ in ()))
         assert (result := run(*words)).exit_code == 0, result.stderr
         return seen
 

@@ -5,11 +5,11 @@ import pytest
 import rasterio
 from scipy import ndimage
 
+from msi_fill.api import fill_file
 from msi_fill.core.patch import Source
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import EVENTS, blend, paint
 from msi_fill.errors import TooCloudyError
-from msi_fill.files.single import fill_file
 
 
 def read(path):

@@ -1,4 +1,4 @@
-"""What the default methods do with scenes, through the NumPy door."""
+"""What the default methods do with scenes, through the NumPy interface."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from msi_fill import methods
 from msi_fill.core.patch import Source, distance_to
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import paint
-from msi_fill.engine import order, sampling, survey
+from msi_fill.engine import request, sample
 from msi_fill.errors import TooCloudyError, UsageError
 
 
@@ -75,8 +75,8 @@ def test_small_windows_leave_no_seam(wide, wide_fill):
 
 
 def test_a_scene_learned_from_a_sample_fills_nearly_as_well(wide, wide_fill, monkeypatch):
-    monkeypatch.setattr(sampling, "WHOLE", 100)
-    monkeypatch.setattr(survey, "WINDOW", 64)
+    monkeypatch.setattr(sample, "WHOLE", 100)
+    monkeypatch.setattr(request, "SIDES", [64])
     filled, quality = fill(wide.truth, wide.history, wide.mask)
     assert rmse(filled, wide.truth, wide.mask) < 1.15 * rmse(wide_fill[0], wide.truth, wide.mask)
     assert np.isfinite(quality.error90).all()
@@ -159,7 +159,7 @@ def test_a_scene_with_no_clear_ground_is_refused(place):
 
 def test_too_many_histories_are_refused(place):
     with pytest.raises(UsageError, match="limit"):
-        fill(place.truth, [place.history] * (order.MOST_HISTORIES + 1), place.mask)
+        fill(place.truth, [place.history] * (request.MOST_HISTORIES + 1), place.mask)
 
 
 @pytest.mark.parametrize(
@@ -179,5 +179,5 @@ def test_wrong_settings_are_named(recipe, message):
 
 
 def test_the_default_methods_load_no_torch():
-    code = "import sys, msi_fill.methods.internal, msi_fill.methods.linear; print({'torch'} & {*sys.modules})"
+    code = "import sys, msi_fill.api, msi_fill.methods.regression; print({'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -18,9 +18,9 @@ import pytest
 import rasterio
 
 from msi_fill import cli
+from msi_fill.api import fill_file
 from msi_fill.demo import landscape
 from msi_fill.errors import InputError, OutputError
-from msi_fill.files.single import fill_file
 from msi_fill.output.geotiff import Writer
 
 NAMES = ["scene_filled.quality.tif", "scene_filled.tif"]
@@ -69,7 +69,7 @@ def case(tifs, tmp_path):
 
 def in_a_process(function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["msi_fill.files.batch", "msi_fill.methods.regression", "pytest"])
+    context.set_forkserver_preload(["msi_fill.api", "msi_fill.methods.regression", "pytest"])
     process = context.Process(target=function, args=arguments)
     process.start()
     process.join()

@@ -11,9 +11,9 @@ import rasterio
 import rasterio.shutil
 
 from msi_fill import __version__
+from msi_fill.api import fill_file
 from msi_fill.core.grid import Grid, Window
 from msi_fill.errors import InputError, OutputError, TooCloudyError, UsageError
-from msi_fill.files.single import fill_file
 from msi_fill.output.geotiff import GeoTiff, WholeBlocks
 from msi_fill.output.publish import claim
 

@@ -7,7 +7,7 @@ from skimage.metrics import structural_similarity
 
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import WHITE, Sample, count_depths
-from msi_fill.engine.packed import PackedMap
+from msi_fill.engine.prepare import PackedMap
 from msi_fill.methods.regression import lattice, network
 from msi_fill.methods.regression.gaussian import Gaussian
 from msi_fill.methods.regression.regional import Regional
@@ -103,5 +103,5 @@ def test_hidden_pixels_are_weighed_to_the_depth_of_the_real_gaps():
 
 def test_a_packed_map_reads_any_window():
     codes, whole = np.random.default_rng(0).integers(0, 4, (50, 70), np.uint8), Window(0, 0, 50, 70)
-    packed = PackedMap.join(PackedMap.of(tile, codes[tile.within()]) for tile in whole.tiles(32))
+    packed = PackedMap.join(PackedMap.of(tile, codes[None, *tile.within()]) for tile in whole.tiles(32))
     np.testing.assert_array_equal(packed.read(whole.grown(3)), np.pad(codes, 3))

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from affine import Affine
 
-from msi_fill.arrays.stack import Stack
 from msi_fill.core.bands import Band
 from msi_fill.core.grid import Grid
 from msi_fill.demo import BANDS
 from msi_fill.errors import UsageError
+from msi_fill.options import Options
+from msi_fill.sources.arrays import Stack
 from msi_fill.sources.radiometry import check_names, decide, offset_for
 
 LANDSAT = [f"SR_B{number}" for number in range(1, 8)]
@@ -20,7 +21,7 @@ def scene_of(values, names=None, nodata=None, **scaling):
     names = names or [""] * len(values)
     grid = Grid(*values.shape[1:], Affine.identity(), None)
     stack = Stack("scene", [values], [Band(name, **scaling) for name in names], [nodata] * len(values), grid)
-    return stack.image(None, history=False, in_graph=False)
+    return stack.image(Options())
 
 
 def decoded(values, names=None, nodata=None, given=None, **scaling):

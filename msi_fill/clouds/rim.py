@@ -3,12 +3,14 @@
 A rim may be too faint to see pixel by pixel, but as a whole it differs from the ground just beyond it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from msi_fill.clouds import shapes
+from msi_fill.clouds import shapes, witness
+from msi_fill.core.patch import Image, distance_to
 
 WIDEST = 5  # of a rim; what goes on further is a change of the ground
 BEYOND = 9  # the rings from there out to here stand for clear ground
@@ -84,3 +86,29 @@ def _whitening(residual: np.ndarray) -> np.ndarray:
     ordinary = residual[:, size <= np.quantile(size, 1 - STRAYS)]
     covariance = ordinary @ ordinary.T / ordinary.shape[1] + FAINTEST**2 * np.eye(len(residual))
     return np.linalg.inv(np.linalg.cholesky(covariance))
+
+
+def missed(scene: Image, guides: Sequence[Image], gap: np.ndarray) -> np.ndarray | None:
+    """The pixels beside the scene's gaps that still look cloudy. Only a sample is looked at unless some do."""
+    distance = distance_to(gap)
+    picked = sample(distance, ~gap & scene.glimpsed)
+    known = shapes.gather(scene.known, picked)
+    bands = np.flatnonzero(known.sum(axis=1) > len(picked) / 2)
+    picked = picked[known[bands].all(axis=0)]
+
+    # The first guide that sees most of the sample; without one, all ground is expected to look alike.
+    guide = Image(scene.values[:0], scene.known[:0], ())
+    for image in guides:
+        sees = shapes.gather(image.known, picked).all(axis=0)
+        if np.count_nonzero(sees) > len(picked) / 2:
+            guide, picked = image, picked[sees]
+            break
+    wanted, given = shapes.gather(scene.values, picked)[bands], shapes.gather(guide.values, picked)
+    beyond = distance.flat[picked] > WIDEST
+    if not len(bands) or np.count_nonzero(beyond) < 100:
+        return None
+    line = witness.fit(wanted[:, beyond], given[:, beyond])
+    if not (found := find(wanted - line.predict(given), distance.flat[picked])):
+        return None
+    seen = scene.known[bands].all(axis=0) & guide.seen
+    return ~gap & suspects(found, scene.values[bands] - line.predict(guide.values), seen, distance)

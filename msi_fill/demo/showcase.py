@@ -6,9 +6,9 @@ from typing import Any
 import rasterio
 from matplotlib.figure import Figure
 
+from msi_fill.api import fill_file
 from msi_fill.demo.synthetic import landscape
-from msi_fill.files.outcome import Outcome
-from msi_fill.files.single import fill_file
+from msi_fill.engine.batch import Outcome
 from msi_fill.output.pictures import Map, Thumbnails, draw
 from msi_fill.progress import say
 from msi_fill.sources import open_scene

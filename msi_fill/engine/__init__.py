@@ -1,1 +1,1 @@
-"""The one pipeline behind every door. Start at `pipeline.plan`."""
+"""The one pipeline behind every interface. Start at `pipeline`."""

@@ -13,11 +13,11 @@ from affine import Affine
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
 
-from msi_fill.arrays.stack import Stack
 from msi_fill.core import bands as naming
 from msi_fill.core.bands import Band
 from msi_fill.core.grid import LON_LAT, Grid
 from msi_fill.errors import InputError
+from msi_fill.sources.arrays import Stack, dates_of
 
 Labelled = xr.DataArray | xr.Dataset
 
@@ -186,7 +186,7 @@ class Layout:
         """One for each date. `nodata` stands in where a variable declares none."""
         bands = [band for array in self.arrays for band in self._bands(array)]
         empty = [_nodata(array, nodata) for array in self.arrays for _ in range(self.depth(array))]
-        cubes = [self.ordered(array).data for array in self.arrays]
+        cubes = [dates_of(self.ordered(array).data) for array in self.arrays]
         return [
             Stack(name, [cube[date] for cube in cubes], bands, empty, self.grid)
             for date, name in enumerate(self._date_names())

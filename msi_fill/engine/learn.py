@@ -7,9 +7,8 @@ import numpy as np
 
 from msi_fill.core.patch import Patch, Reason, Sample
 from msi_fill.core.result import SelfCheck
-from msi_fill.engine.lineup import UNRELATED, Lineup
-from msi_fill.engine.order import Order
-from msi_fill.engine.survey import Survey
+from msi_fill.engine.sample import Survey
+from msi_fill.engine.select import UNRELATED, Prepared, Selection
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError
 from msi_fill.methods.base import Model
 from msi_fill.quality import holdout
@@ -20,44 +19,50 @@ LEAST_CLEAR = 0.02
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class Fitted:
     live: np.ndarray  # the spectral bands that have any usable pixel; the others can't be filled
     model: Model | None = None
     errors: ErrorModel | None = None
     self_check: SelfCheck | None = None
     tags: dict[str, str] = field(default_factory=dict)
-    refusal: str | None = None
+    refusal: MsiFillError | None = None  # then the gaps stay empty
+    from_other_dates_alone: bool = False  # the date shows no ground
 
 
-def learn(order: Order, lineup: Lineup, survey: Survey, sample: Sample) -> Knowledge:
+def learn(series: Prepared, selection: Selection, survey: Survey, sample: Sample) -> Fitted:
+    request, date = series.request, series.dates[selection.date]
     live = survey.known > 0
-    if refusal := _refusal(order, lineup, survey, sample):
-        if order.lenient:
-            return Knowledge(np.ones_like(live), refusal=str(refusal))
-        raise type(refusal)(f"{order.name}: {refusal}")
+    if refusal := _refusal(series, selection, survey, sample):
+        return Fitted(np.ones_like(live), refusal=refusal)
     if not survey.gaps:
-        return Knowledge(live)
+        return Fitted(live)
 
     sample = _only_bands(sample, live)
-    sample = replace(sample, folds=holdout.folds(sample, order.method.folds, order.context.rng("child masks")))
-    learned = order.method.learn(sample, order.context)
+    sample = replace(sample, folds=holdout.folds(sample, request.method.folds, request.context.rng("child masks")))
+    learned = request.method.learn(sample, request.context)
     if not learned.holdouts:
-        return Knowledge(live, learned.model, tags=learned.tags)
-    units = (np.array(order.written) / np.abs(lineup.scene.radiometry.scale))[live]  # 0 for bands that aren't written
+        return Fitted(live, learned.model, tags=learned.tags)
+    written = np.isin(date.scene.spectral, request.bands(date.scene))
+    units = (written / np.abs(date.radiometry.scale))[live]  # 0 for bands that aren't written
     errors = calibrate(learned.holdouts, sample, units)
-    names = list(compress(order.spectral_names, live))
+    names = [date.scene.bands[band].name for band in compress(date.scene.spectral, live)]
     check = self_check(learned.holdouts, sample, errors, units, names) if errors else None
-    return Knowledge(live, learned.model, errors, check, learned.tags)
+    return Fitted(live, learned.model, errors, check, learned.tags)
 
 
-def _refusal(order: Order, lineup: Lineup, survey: Survey, sample: Sample) -> MsiFillError | None:
-    if order.wants_scene_clouds and lineup.scene.evidence is None and not survey.gaps:
+def _refusal(series: Prepared, selection: Selection, survey: Survey, sample: Sample) -> MsiFillError | None:
+    date, request = series.dates[selection.date], series.request
+    if date.wants_screen_as_target and not date.can_be_screened and not survey.gaps:
+        if request.options.clouds == "layer":
+            return InputError("--clouds layer needs an SCL or QA band, and it has none; leave the option out")
         return InputError(
             "it has no nodata, and clouds can't be looked for without blue, green, red and near-infrared bands; "
             "name the bands with --bands, or give the gaps with --mask"
         )
-    if survey.gaps and order.placed_by_shape and not lineup.guides and UNRELATED in lineup.dropped.values():
-        return InputError(f"nothing in {', '.join(lineup.dropped)} matches it; a history must show the same place")
+    # Only their content says that files without a CRS show one place.
+    placed_by_shape = request.grid.crs is None and date.scene.metadata is not None
+    if survey.gaps and placed_by_shape and not selection.guides and UNRELATED in selection.dropped.values():
+        return InputError(f"nothing in {', '.join(selection.dropped)} matches it; a history must show the same place")
     ground = survey.tally.sum() * (1 - survey.outside.mean())
     clear = survey.known.max() / max(ground, 1)
     if clear < LEAST_CLEAR or not sample.patches:

@@ -8,15 +8,14 @@ import zlib
 
 import pytest
 import rasterio
-from dask import delayed
 from distributed import Client, LocalCluster
+from threadpoolctl import threadpool_info, threadpool_limits
 
+from msi_fill.api import fill_file, fill_files
 from msi_fill.demo import landscape
-from msi_fill.engine import cluster as cluster_module
-from msi_fill.engine.runner import Runner
+from msi_fill.engine import executor
+from msi_fill.engine.executor import Executor
 from msi_fill.errors import MsiFillError
-from msi_fill.files.batch import fill_files
-from msi_fill.files.single import fill_file
 from msi_fill.output.geotiff import Writer
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True, "window": 16}
@@ -47,25 +46,29 @@ def fill(tifs, name, **options):
     return pixels(fill_file(tifs.scene, tifs.history, tifs.mask, tifs.scene.with_name(name), **QUICK | options))
 
 
-def test_results_come_in_order_with_few_tasks_in_flight():
-    taken = []
-
-    def tasks():
-        for number in range(40):
-            taken.append(number)
-            yield delayed(abs)(-number)
-
-    with Runner(2) as runner:
-        for expected, result in enumerate(runner.stream(tasks())):
-            assert result == expected and len(taken) <= expected + 5
+def test_results_come_in_order_with_few_tasks_under_way():
+    started = []
+    with Executor(2) as threads:
+        for expected, result in enumerate(threads.map(lambda number: started.append(number) or number, range(40))):
+            assert result == expected and len(started) <= expected + 5
     assert expected == 39
 
 
-def test_two_workers_work_at_once_and_serial_tasks_in_the_calling_thread():
+def test_two_workers_work_at_once_and_a_lone_heavy_task_runs_in_the_calling_thread():
     meeting = threading.Barrier(2)
-    with Runner(2) as runner:
-        assert sorted(runner.stream(delayed(meeting.wait)(60) for _ in range(2))) == [0, 1]
-        assert list(runner.stream([delayed(threading.get_ident)()], serial=True)) == [threading.get_ident()]
+    with Executor(2) as threads:
+        assert sorted(threads.map(meeting.wait, [60, 60])) == [0, 1]
+        assert list(threads.map(lambda _: threading.get_ident(), [0], at_once=1)) == [threading.get_ident()]
+
+
+def test_blas_has_one_thread_in_a_task_and_gets_its_threads_back():
+    def counts(_=None):
+        return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        with Executor(2) as threads:
+            assert threads.call(counts, None) == {1}
+        assert 2 in counts()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def test_a_lost_scheduler_is_one_line(tifs, monkeypatch):
 
 
 def test_no_scheduler_is_one_line(tifs, monkeypatch):
-    monkeypatch.setattr(cluster_module, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(executor, "CONNECT_SECONDS", 0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(MsiFillError, match="no Dask scheduler answers"):

@@ -1,1 +1,0 @@
-"""The file doors: one scene or a batch, from paths to GeoTIFFs."""

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -139,7 +139,7 @@ def _deferred(checked: pipeline.Checked, workers: int | None) -> FilledArrays:
     places = [(tops.index(window.top), lefts.index(window.left)) for window in windows]
     token = uuid.uuid4().hex
     screened_key, stages = f"screen-{token}", f"stages-{token}"
-    tasks: dict[Hashable, Any] = {screened_key: (screen,)}
+    tasks: dict[Any, Any] = {screened_key: (screen,)}
     for date in dates:
         plan = (f"plan-{token}", date)
         tasks[plan] = (partial(_plan_task, date, workers if len(dates) == 1 else 1), screened_key)
@@ -151,7 +151,9 @@ def _deferred(checked: pipeline.Checked, workers: int | None) -> FilledArrays:
 
     def array(field: str, layers: int, dtype: Any) -> da.Array:
         name, pick = f"{field}-{token}", partial(_chunk, field)
-        chunks = {(name, date, 0, *at): (pick, (f"fill-{token}", date, *at)) for date in dates for at in places}
+        chunks: dict[Any, Any] = {
+            (name, date, 0, *at): (pick, (f"fill-{token}", date, *at)) for date in dates for at in places
+        }
         graph = HighLevelGraph({stages: tasks, name: chunks}, {stages: set(), name: {stages}})
         ends = zip((tops, lefts), request.output.shape, strict=True)
         sizes = [tuple(np.diff([*starts, end]).tolist()) for starts, end in ends]

@@ -33,8 +33,8 @@ dependencies:
   - torchvision # the build that fits this PyTorch; pip's would not
   - tqdm>=4.66
   - wrapt>=1.17
-  - xarray>=2025.1
-  - zarr>=3.0
+  - xarray>=2025.3.1
+  - zarr>=3.0.8
   - pip
   - pip:
       - .[papers] # with OpenCV, ukis-csmask and ONNX Runtime

@@ -2,30 +2,41 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from affine import Affine
 
 from msi_fill import sources
-from msi_fill.core.grid import Grid
-from msi_fill.core.naming import Location, as_list, expand, input_names, is_local_path, is_remote
+from msi_fill.core.grid import Grid, Window
+from msi_fill.core.naming import expand, input_names, is_local_path, is_on_network, is_remote, redact
 from msi_fill.core.scene import Scene
 from msi_fill.core.series import Acquisition, MaskScope, Series, Target, helpers
-from msi_fill.engine.request import MOST_HISTORIES, check_history_count
+from msi_fill.engine.request import AOI_MARGIN, MOST_HISTORIES, check_history_count
 from msi_fill.errors import InputError, UsageError
 from msi_fill.options import Options
-from msi_fill.output.provenance import Recipe, fingerprint, is_ours, option_digests
+from msi_fill.output.provenance import Ledger, Recipe, is_ours, option_digests
 from msi_fill.output.publish import REPORT_SUFFIX, SIDECARS, FileId, file_ids
 from msi_fill.progress import say, track
-from msi_fill.sources.align import align
+from msi_fill.sources import remote, stac
+from msi_fill.sources.align import GridMap, align, aoi_window, resample
 from msi_fill.sources.layers import Unread
 from msi_fill.sources.radiometry import check_names
 
-Locations = Location | Iterable[Location] | None
+Locations = Any  # a path, pattern, URL or STAC object; a list of them; or None
+Source = str | stac.Item
+Opened = list[Scene] | Exception
+Names = dict[object, str]
+
+PATIENCE = 2  # seconds for which a scene that is slow to open holds up those that don't need it
 
 
 @dataclass(eq=False)
@@ -34,31 +45,53 @@ class Place:
 
     series: Series
     warnings: list[str]
-    _prints: dict[int, str] = field(default_factory=dict)
-
-    def fingerprint(self, date: int) -> str:
-        if date not in self._prints:
-            self._prints[date] = fingerprint(self.series.acquisitions[date].scene)
-        return self._prints[date]
+    ledger: Ledger
+    aoi: Any
+    given: frozenset[int]  # the dates that were given as histories
 
     def recipe(self, target: Target | None, options: Options, cog: bool) -> Recipe:
         """What decides a target's output; or without one, any output that is made of the whole series."""
+        dates, digests = self.series.acquisitions, option_digests(options, cog)
         if target is None:
-            dates = list(map(self.fingerprint, range(len(self.series.acquisitions))))
-            masks = [fingerprint(each.mask) for each in self.series.acquisitions if each.mask]
-            return Recipe(" ".join(dates), " ".join(masks) or None, [], option_digests(options, cog))
-        mask, histories = self.series.acquisitions[target.date].mask, list(map(self.fingerprint, target.histories))
-        return Recipe(
-            self.fingerprint(target.date), mask and fingerprint(mask), histories, option_digests(options, cog)
-        )
+            scenes = [self._print(date.scene) for date in dates]
+            masks = [self._print(date.mask) if date.mask else "" for date in dates]
+            return Recipe(self.ledger.joined(scenes), self.ledger.joined(masks) if any(masks) else None, [], digests)
+        scene, mask = dates[target.date].scene, dates[target.date].mask
+        former = {self._print(each): each for each in (scene, mask) if each}
+        former |= {self._as_history(date): dates[date].scene for date in target.histories if date in self.given}
+        histories = list(map(self._as_history, target.histories))
+        from_format_1 = partial(self.ledger.by_format_1, former)
+        return Recipe(self._print(scene), mask and self._print(mask), histories, digests, from_format_1)
 
     def used(self, names: Sequence[str]) -> list[str]:
-        """The fingerprints of the dates with these names."""
+        """The fingerprints of the histories with these names."""
         positions = {acquisition.scene.name: index for index, acquisition in enumerate(self.series.acquisitions)}
-        return [self.fingerprint(positions[name]) for name in names if name in positions]
+        return [self._as_history(positions[name]) for name in names if name in positions]
 
-    def scenes(self) -> list[Scene]:
-        return [scene for each in self.series.acquisitions for scene in (each.scene, each.mask) if scene]
+    def scenes(self, target: Target | None = None) -> list[Scene]:
+        """What is read for a target, or for the whole series, with the masks."""
+        dates = self.series.acquisitions
+        own = dates if target is None else [dates[n] for n in (target.date, *target.histories) if n < len(dates)]
+        return [scene for date in own for scene in (date.scene, date.mask) if scene]
+
+    def check_unchanged(self, target: Target | None) -> None:
+        """Refuse to publish what was read from a file that has changed since it was opened."""
+        self.ledger.check(self.scenes(target))
+
+    def _as_history(self, index: int) -> str:
+        date = self.series.acquisitions[index]
+        if date.mask is None or date.mask_scope is MaskScope.TARGET:
+            return self._print(date.scene)
+        return self.ledger.joined([self._print(date.scene), self._print(date.mask)])
+
+    def _print(self, scene: Scene) -> str:
+        return self.ledger.fingerprint(scene, partial(self._part_read, scene.grid))
+
+    def _part_read(self, grid: Grid) -> Window:
+        own = self.series.template.grid
+        area = own.window if self.aoi is None else aoi_window(self.aoi, own).grown(AOI_MARGIN).clipped(own.window)
+        on_earth = grid.is_on_earth and own.is_on_earth
+        return GridMap(grid, own).span(area).clipped(grid.window) if on_earth else grid.window
 
 
 @dataclass(frozen=True)
@@ -71,6 +104,7 @@ class Member:
     target: Target | None = None
     error: Exception | None = None
     warnings: tuple[str, ...] = ()
+    later: Callable[[], "Member"] | None = None  # of a scene that is still opening: waits, and gives the real member
 
 
 @dataclass(frozen=True)
@@ -85,6 +119,8 @@ def is_by_product(location: str) -> bool:
     if os.path.isdir(location) and not location.endswith(".zarr"):
         inside = [str(path) for path in Path(location).glob("[!.]*")]
         return bool(inside) and all(os.path.isfile(path) and is_by_product(path) for path in inside)
+    if location.endswith(".json"):
+        location = location.removesuffix(".json") + ".tif"
     return location.endswith((REPORT_SUFFIX, *SIDECARS)) or is_ours(location)
 
 
@@ -94,82 +130,237 @@ def open_inputs(scenes: Locations, history: Locations, mask: Locations, options:
     In a batch, or when given by a pattern or folder, the histories are a pool: most may be of other places, there may
     be any number, and one that can't be opened costs a warning. With no history, the dated scenes are the pool.
     """
-    mask_locations, many_masks = _listed(mask)
-    scene_locations, is_batch = _listed(scenes, passing_over=mask_locations, quiet=options.quiet)
-    history_locations, _ = _listed(history, passing_over=mask_locations, keep_named=True)
-    is_pool = is_batch or as_one or history_locations != as_list(history)
-    identities = {_identity(location): location for location in (*history_locations, *scene_locations)}
-    names = dict(zip(identities, input_names(list(identities.values())), strict=True))
+    if options.catalog is None and not _typed(scenes):
+        raise UsageError("give a scene, or --catalog with --aoi and --dates")
+    opener = _Opener(options)
+    mask_sources, many_masks = opener.listed(mask)
+    scene_sources, is_batch = opener.listed(scenes, passing_over=mask_sources, quiet=options.quiet)
+    history_sources, is_pool = opener.listed(history, passing_over=mask_sources, keep_named=True)
+    is_batch |= len(scene_sources) != 1
+    is_pool |= is_batch or as_one or options.catalog is not None
+    scene_sources = scene_sources or opener.search_series()
+    names = _names([*history_sources, *scene_sources])
 
-    def open_dates(location: str, is_history: bool) -> list[Scene] | Exception:
-        try:
-            found = sources.open_dates(location, options, is_history)
-        except Exception as error:
-            if isinstance(error, UsageError) and not is_batch:
-                raise
-            return error
-        return found if len(found) > 1 else [replace(found[0], name=names[_identity(location)])]
-
-    # All are opened first, so that no output replaces a file that a later scene reads.
-    opened = {location: open_dates(location, False) for location in track(scene_locations, "opening", options.quiet)}
-    own = {_identity(location): found for location, found in opened.items() if isinstance(found, list)}
-    pool, unreadable = [], []
-    for location in history_locations:
-        found = own.get(_identity(location)) or open_dates(location, True)
-        if isinstance(found, list):
-            pool += found
-            is_pool |= len(found) > 1
-        elif is_pool and isinstance(found, InputError) and (is_remote(location) or os.path.exists(location)):
-            unreadable.append(found)
-        else:
-            raise found
-    if unreadable and not pool:
-        raise unreadable[0]
-    targets = [scene for found in own.values() for scene in found]
+    # All are opened first, so that no output replaces a file that a later scene reads. A URL reads none.
+    may_lag = is_batch and bool(history_sources) and not as_one and options.catalog is None
+    lagging = {each for each in scene_sources if may_lag and isinstance(each, str) and each not in history_sources}
+    opened = opener.open(scene_sources, names, may_lag=lagging)
+    for error in opened.values():
+        if isinstance(error, UsageError) and not is_batch:
+            raise error
+    found = opener.search_histories(opened, needed=not history_sources) if _typed(scenes) else []
+    own = {_identity(source): dates for source, dates in opened.items() if isinstance(dates, list)}
+    pool, unreadable = opener.open_pool([*history_sources, *found], _names(found) | names, own, is_pool)
+    is_pool |= len(pool) > len(history_sources)
+    targets = [scene for dates in own.values() for scene in dates]
+    late = [_stand_in(str(each), names[_identity(each)]) for each in opened if isinstance(opened[each], Future)]
     if targets:
-        check_names(options.offset, [*targets, *pool])
-    masks = [found for location in mask_locations for found in sources.open_masks(location, options)]
+        check_names(options.offset, [*targets, *late, *pool])
+    masks = [each for source in mask_sources for each in opener.watched(sources.open_masks(source, options))]
 
-    grouping = _Grouping(targets, pool, masks, many_masks or len(masks) > 1, options, is_pool, as_one)
-    placed = grouping.members([f"a history was left out: {error}" for error in unreadable])
+    by_date, several = many_masks or len(mask_sources) > 1 or len(masks) > 1, len(targets) + len(late) > 1
+    grouping = _Grouping(targets, pool, masks, by_date, several, options, is_pool, as_one, opener.ledger, unreadable)
+    placed = grouping.members()
     members = []
-    for location, found in opened.items():
-        if isinstance(found, Exception):
-            members.append(Member(location, location, error=found))
-        for scene in found if isinstance(found, list) else ():
-            label = location if len(found) == 1 else _date_label(location, scene)  # type: ignore[arg-type]
+    for source, dates in opened.items():
+        location, label = str(source), _label(source, names[_identity(source)])
+        if isinstance(dates, Future):
+            members.append(Member(location, label, later=partial(_arrival, location, dates, grouping)))
+        elif isinstance(dates, Exception):
+            members.append(Member(location, label, error=dates))
+        for scene in dates if isinstance(dates, list) else ():
+            label = label if len(dates) == 1 else _beside(location, scene.name)  # type: ignore[arg-type]
             members.append(replace(placed[id(scene)], location=location, label=label))
-    named = [*scene_locations, *history_locations, options.aoi, *options.stages[2].values()]
-    paths = [Path(value) for value in named if is_local_path(value)]
+    named = [getattr(source, "origin", source) for source in (*scene_sources, *history_sources)]
+    paths = [Path(value) for value in (*named, options.aoi, *options.stages[2].values()) if is_local_path(value)]
     paths += [path for scene in (*targets, *pool, *masks) for path in sources.input_files(scene)]
     return Inputs(members, is_batch or len(members) > 1, file_ids(paths))
 
 
-def _listed(
-    given: Locations, passing_over: Sequence[str] = (), keep_named: bool = False, quiet: bool = True
-) -> tuple[list[str], bool]:
-    """The locations, and whether they are several. A shell's patterns arrive expanded, so any list is taken for one."""
-    typed = as_list(given)
-    found = [member for location in expand(typed) for member in sources.series_members(location) or [location]]
-    if len(typed) <= 1 and found == typed:
-        return found, False
-    masks = set(map(_identity, passing_over))
-    kept = [each for each in found if (keep_named and each in typed) or not is_by_product(each)]
-    if not kept:
-        raise InputError(f"{typed[0]} matches only outputs of msi-fill; to use one, give it alone")
-    if len(kept) < len(found):
-        say(f"Passing over {len(found) - len(kept)} files that are earlier outputs or sidecars", quiet)
-    return [each for each in kept if _identity(each) not in masks] or kept, True
+class _Opener:
+    """From what the user gave to scenes. A source that fails gives its exception, so that it fails alone."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.ledger = options, Ledger()
+        self._failed: dict[Source, Exception] = {}
+        self._notes: tuple[str, ...] = ()
+
+    @cached_property
+    def _catalog(self) -> stac.Catalog:
+        return stac.Catalog(self.options)
+
+    def listed(
+        self, given: Locations, passing_over: Sequence[Source] = (), keep_named: bool = False, quiet: bool = True
+    ) -> tuple[list[Source], bool]:
+        """Each source once, and whether a pattern, folder or catalogue stood for several."""
+        typed = _typed(given)
+        found = [member for each in typed for member in (_members(each) if isinstance(each, str) else [each])]
+        kept = found
+        if len(typed) > 1 or found != typed:  # a shell's patterns arrive expanded, so any list is taken for one
+            kept = [n for n in found if not isinstance(n, str) or (keep_named and n in typed) or not is_by_product(n)]
+            if not kept:
+                raise InputError(f"{redact(typed[0])} matches only outputs of msi-fill; to use one, give it alone")
+            if len(kept) < len(found):
+                say(f"Passing over {len(found) - len(kept)} files that are earlier outputs or sidecars", quiet)
+            masks = set(map(_identity, passing_over))
+            kept = [each for each in kept if not isinstance(each, str) or _identity(each) not in masks] or kept
+        listed = [source for each in kept for source in self._items(each)]
+        items = [source for source in listed if isinstance(source, stac.Item)]
+        outside = set(items) - set(stac.selected(items, self.options))
+        if items and len(outside) == len(listed):
+            raise InputError(f"none of the {len(items)} Items is of that period and collection")
+        if outside:
+            say(f"Passing over {len(outside)} Items of another area, period or collection", quiet)
+        unique = {_identity(source): source for source in reversed(listed) if source not in outside}
+        return list(reversed(unique.values())), kept != typed or len(listed) > len(typed)
+
+    def _items(self, given: Any) -> Sequence[Source]:
+        if not stac.is_stac(given):
+            return [given]
+        try:
+            if items := stac.read_items(given):
+                return items
+            raise InputError(f"{redact(given) if isinstance(given, str) else 'the input'} holds no Items")
+        except InputError as error:
+            if not isinstance(given, str):
+                raise
+            self._failed[given] = error
+            return [given]
+
+    def search_series(self) -> list[Source]:
+        if self.options.aoi is None or self.options.dates is None:
+            raise UsageError("--catalog needs a scene to find histories for, or --aoi and --dates to find a series")
+        items, note = self._catalog.series()
+        self._notes = (note,)
+        return list(items)
+
+    def search_histories(self, opened: dict[Source, Any], needed: bool) -> list[Source]:
+        """What the catalogue has for the scenes, which are told of it. If it is `needed`, one that gets none fails."""
+        found: list[Source] = []
+        for source, dates in opened.items() if self.options.catalog is not None else ():
+            for index, scene in enumerate(dates if isinstance(dates, list) else ()):
+                try:
+                    items, note = self._catalog.histories(scene)
+                except InputError as error:
+                    items, note = [], f"the catalogue gave no history: {error}"
+                    opened[source] = error if needed else dates
+                found += items
+                dates[index] = replace(scene, notes=(*scene.notes, note))
+        return list({_identity(item): item for item in found}.values())
+
+    def open(
+        self, given: Sequence[Source], names: Names, history: bool = False, may_lag: Container[Source] = ()
+    ) -> dict[Source, Opened | Future[Opened]]:
+        """Remote sources open side by side. Of those that `may_lag`, one that stalls is left as a future."""
+
+        def dates(source: Source) -> Opened:
+            try:
+                found = self._failed.get(source) or sources.open_dates(source, self.options, history)
+            except Exception as error:
+                return error
+            if isinstance(found, list) and len(found) == 1:
+                found = [replace(found[0], name=names[_identity(source)], notes=(*found[0].notes, *self._notes))]
+            return self.watched(found) if isinstance(found, list) else found
+
+        distant = [source for source in given if not isinstance(source, str) or is_on_network(source)]
+        futures = dict(zip(distant, remote.in_background(dates, distant, at_once=4), strict=True))
+        opened: dict[Source, Opened | Future[Opened]] = {}
+        try:
+            for source in track(given, "opening", self.options.quiet or history):
+                if source not in futures:
+                    opened[source] = dates(source)
+                elif wait([futures[source]], PATIENCE if source in may_lag else None).done:
+                    opened[source] = futures[source].result()
+                else:
+                    opened[source] = futures[source]
+        except BaseException:
+            for future in futures.values():
+                future.cancel()
+            raise
+        return opened
+
+    def open_pool(
+        self, given: Sequence[Source], names: Names, own: Mapping[object, list[Scene]], is_pool: bool
+    ) -> tuple[list[Scene], list[str]]:
+        """The histories, and a warning for each that a pool can do without. The scenes' `own` are open already."""
+        unique = {_identity(source): source for source in given}
+        opened = self.open([source for key, source in unique.items() if key not in own], names, history=True)
+        pool, unreadable = [], []
+        for key, source in unique.items():
+            found: Any = own.get(key) or opened[source]
+            exists = not isinstance(source, str) or is_remote(source) or os.path.exists(source)
+            if isinstance(found, list):
+                pool += found
+            elif is_pool and isinstance(found, InputError) and exists:
+                unreadable.append(found)
+            else:
+                raise found
+        if unreadable and not pool:
+            raise unreadable[0]
+        return pool, [f"a history was left out: {error}" for error in unreadable]
+
+    def watched(self, scenes: list[Scene]) -> list[Scene]:
+        for scene in scenes:
+            self.ledger.watch(scene)
+        return scenes
 
 
-def _identity(location: str) -> object:
+def _typed(given: Locations) -> list[Any]:
+    """Paths as text, and STAC objects whole, though some of them can be iterated."""
+    is_one = not isinstance(given, Iterable) or isinstance(given, str | Mapping) or hasattr(given, "to_dict")
+    listed = [] if given is None else [given] if is_one else given
+    return [os.path.expanduser(each) if isinstance(each, str | os.PathLike) else each for each in listed]
+
+
+def _members(location: str) -> list[str]:
+    found = expand(location)
+    return [member for each in found for member in stac.documents_in(each) or sources.series_members(each) or [each]]
+
+
+def _identity(source: Source) -> object:
     """The same for every spelling of a path, and for links to it."""
-    return location if is_remote(location) else file_ids([Path(location)]) or location
+    if isinstance(source, stac.Item):
+        return source.identity
+    return source if is_remote(source) else file_ids([Path(source)]) or source
 
 
-def _date_label(location: str, scene: Scene) -> str:
+def _names(given: Sequence[Source]) -> Names:
+    """By identity: a file's name or an Item's id, with what tells apart those that share one."""
+    unique = {_identity(source): source for source in given}
+    files = {key: source for key, source in unique.items() if isinstance(source, str)}
+    ids = {key: re.sub(r"[^\w.-]+", "_", str(unique[key])).strip("_.") for key in unique if key not in files}
+    uses = Counter(map(str.casefold, ids.values()))
+    ids = {
+        key: n if uses[n.casefold()] == 1 and n else f"{n}_{zlib.crc32(str(key).encode()):08x}"
+        for key, n in ids.items()
+    }
+    return dict(zip(files, input_names(list(files.values())), strict=True)) | ids
+
+
+def _label(source: Source, name: str) -> str:
+    return source if isinstance(source, str) else _beside(source.origin, name)
+
+
+def _beside(location: str, name: str) -> str:
     """One of a source's several dates, as if it were a file beside it."""
-    return os.path.join(os.path.dirname(location), re.sub(r"[^\w.-]+", "_", scene.name).strip("_.") + ".tif")
+    folder = "" if is_remote(location) else os.path.dirname(location)
+    return os.path.join(folder, re.sub(r"[^\w.-]+", "_", name).strip("_.") + ".tif")
+
+
+def _stand_in(location: str, name: str) -> Scene:
+    return Scene(name, Grid(1, 1, Affine.identity(), None), (), np.dtype("uint8"), None, Unread(), location=location)
+
+
+def _arrival(location: str, opening: Future[Opened], grouping: "_Grouping") -> Member:
+    try:
+        if isinstance(found := opening.result(), Exception):
+            raise found
+        if len(found) > 1:
+            raise InputError(f"{redact(location)} holds several dates, and its server was slow; fill it by itself")
+        [member] = replace(grouping, targets=found).members().values()
+        return replace(member, location=location, label=location)
+    except Exception as error:
+        return Member(location, location, error=error)
 
 
 @dataclass
@@ -178,11 +369,14 @@ class _Grouping:
     pool: list[Scene]
     masks: list[Scene]
     masks_by_date: bool
+    several: bool  # targets, with those that are still opening
     options: Options
     is_pool: bool
     as_one: bool
+    ledger: Ledger
+    warnings: list[str]
 
-    def members(self, warnings: list[str]) -> dict[int, Member]:
+    def members(self) -> dict[int, Member]:
         """By the id of each target."""
         if self.masks_by_date and self.targets and not any(map(self._own_mask, (*self.targets, *self.pool))):
             raise InputError("no mask pairs with a scene; name each by its scene's date, or after its scene")
@@ -192,16 +386,17 @@ class _Grouping:
         groups = list(by_grid.values())
         if self.as_one:  # on the commonest grid
             groups = [[scene for group in sorted(groups, key=len, reverse=True) for scene in group]] if groups else []
-        return {key: member for group in groups for key, member in self._place(group, warnings).items()}
+        return {key: member for group in groups for key, member in self._place(group).items()}
 
     @property
     def _fills_itself(self) -> bool:
         return not self.pool or self.options.resamples
 
-    def _place(self, group: list[Scene], warnings: list[str]) -> dict[int, Member]:
+    def _place(self, group: list[Scene]) -> dict[int, Member]:
         offered = [*self.pool, *(s for s in self.targets if self._fills_itself and s.date is not None)]
+        grid = _covering(group, self.options.aoi) if self.as_one else group[0].grid
         if self.is_pool or self._fills_itself:
-            offered = [scene for scene in offered if _overlaps(scene.grid, group[0].grid)]
+            offered = [scene for scene in offered if _overlaps(scene.grid, grid)]
         scenes = list({id(scene): scene for scene in (*group, *offered)}.values())
         position = {id(scene): index for index, scene in enumerate(scenes)}
         among = list(dict.fromkeys(position[id(scene)] for scene in offered))
@@ -213,7 +408,11 @@ class _Grouping:
                 members[id(scenes[index])] = Member("", "", error=error)
         acquisitions = [self._acquisition(scene, index < len(group)) for index, scene in enumerate(scenes)]
         is_pool = self.is_pool or self._fills_itself
-        place = Place(Series(acquisitions, list(targets.values()), self.as_one, is_pool), warnings)
+        if grid != group[0].grid:
+            acquisitions[0] = replace(acquisitions[0], scene=resample(group[0], grid))
+        series = Series(acquisitions, list(targets.values()), self.as_one, is_pool)
+        given = frozenset(position[id(scene)] for scene in self.pool if id(scene) in position)
+        place = Place(series, self.warnings, self.ledger, self.options.aoi, given)
         for index, target in targets.items():
             own = ["the only history of this place is the scene itself, so none was used"] * (
                 bool(self.pool) and among == [index]
@@ -230,6 +429,8 @@ class _Grouping:
         if self._fills_itself:
             return Target(index, () if scene.date is None else helpers(scenes, index, among, max_days))
         others = [other for other in among if other != index]
+        if self.options.catalog is not None:  # found for another scene of the batch, this is the scene itself
+            others = [other for other in others if _day(scenes[other]) != _day(scene) or scene.date is None]
         if not among:
             raise InputError(f"no history overlaps {scene.name}; add another date of this place with --history")
         if not others and not self.is_pool:
@@ -246,7 +447,7 @@ class _Grouping:
         if not (self.masks and (is_target or not self.pool)):
             return Acquisition(scene)
         shared = MaskScope.TARGET if self.pool else MaskScope.SERIES
-        return Acquisition(scene, self.masks[0], shared if len(self.targets) > 1 else MaskScope.DATE)
+        return Acquisition(scene, self.masks[0], shared if self.several else MaskScope.DATE)
 
     def _own_mask(self, scene: Scene) -> Scene | None:
         """The mask of the scene's name, time or day, among those that cover it."""
@@ -257,6 +458,17 @@ class _Grouping:
                     return found[0]
                 raise InputError(f"several masks pair with {scene.name}; give a pattern that matches one for each date")
         return None
+
+
+def _covering(scenes: Sequence[Scene], aoi: Any) -> Grid:
+    """The first scene's grid, extended over what the others show of an area that lies across several tiles."""
+    grid = scenes[0].grid
+    window = grid.window
+    for other in {scene.grid for scene in scenes if aoi is not None and grid.is_on_earth} - {grid}:
+        with suppress(InputError):  # it lies outside the area
+            if other.is_on_earth:
+                window = window.joined(GridMap(grid, other).span(aoi_window(aoi, other)))
+    return grid if window == grid.window else grid.crop(window)
 
 
 def _stem(scene: Scene) -> str | None:

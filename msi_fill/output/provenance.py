@@ -54,7 +54,7 @@ class Recipe:
     mask: str | None
     histories: list[str]  # those offered
     options: dict[str, str]  # a digest of each that isn't at its default
-    # Gives the inputs' fingerprints by those that they had in format 1. It is not stored.
+    # Gives the fingerprints of the inputs that 0.1.0 would have used, by those that they had then. It is not stored.
     from_format_1: Callable[[], Mapping[str, str]] = field(default=dict, compare=False, repr=False)
 
 
@@ -106,7 +106,10 @@ class Record:
             return digest in (_digest(_spelling(value)) for value in ([table[key]] if key in table else [None, False]))
 
         options = {n: digest for n, digest in old.options.items() if n in today.options or not is_default(n, digest)}
-        recipe = Recipe(known([old.scene])[0], old.mask and known([old.mask])[0], known(old.histories), options)
+        # That release kept its histories in another order, and never let the scenes of a batch help each other.
+        same = set(known(old.histories)) == set(today.histories) & set(prints.values())
+        histories = today.histories if same else known(old.histories)
+        recipe = Recipe(known([old.scene])[0], old.mask and known([old.mask])[0], histories, options)
         return replace(self, recipe=recipe, used=known(self.used))
 
     def difference(self, recipe: Recipe) -> str | None:
@@ -235,21 +238,17 @@ def read_record(path: Path) -> Record | None:
         return None
 
 
-def fingerprint(scene: Scene, area: Window | None = None) -> str:
-    """Changes when the scene does, but not when it is moved or its URL is signed afresh.
-
-    Where nothing else tells whether a remote file has changed, the pixels of `area` are read. That is the part that
-    the run uses, and by default all.
-    """
+def _fingerprint(scene: Scene) -> str | None:
+    """Changes when the scene does, but not when it is moved or its URL is signed afresh. None if only pixels tell."""
     rasters = dict.fromkeys(band.file for band in scene.metadata.bands if band.file) if scene.metadata else {}
     versions = remote.gather(lambda raster: raster.version(), [raster for raster in rasters if raster.urls])
     files = sorted(map(_file_print, _data_files(scene)))
     if not all(versions) or not (files or versions):
-        versions = [_pixel_print(scene, tile) for tile in (area or scene.grid.window).tiles(1024)]
+        return None
     return _digest([_layout(scene), str(scene.date), files, hashlib.sha256(str(versions).encode()).hexdigest()])
 
 
-def format_1_fingerprint(scene: Scene) -> str:
+def _format_1_fingerprint(scene: Scene) -> str:
     if files := _data_files(scene):
         return _digest([_layout(scene), sorted(map(_file_print, files))])
     middle = Window(0, 0, 64, 64).moved(scene.grid.height // 2, scene.grid.width // 2).clipped(scene.grid.window)
@@ -270,24 +269,52 @@ def _data_files(scene: Scene) -> list[Path]:
     return [path for path in input_files(scene) if not path.name.endswith((".aux.xml", ".ovr"))]
 
 
-class Watch:
-    """The state of a scene's local files when it was opened."""
+class Ledger:
+    """A run's inputs: each one's fingerprint, worked out once, and the state of its files when it was opened."""
 
-    def __init__(self, scene: Scene) -> None:
-        self._name, self._states = scene.name, {path: self._state(path) for path in _data_files(scene)}
+    def __init__(self) -> None:
+        self._prints: dict[
+            int, tuple[Scene, str | None]
+        ] = {}  # by id, which stays the scene's own while it is held here
+        self._pixel_prints: dict[tuple[int, Window], str] = {}
+        self._states: dict[Path, tuple[int, int] | None] = {}
 
-    def check(self) -> None:
-        """Refuse a result that may mix two versions of a file, or be recorded under the wrong one."""
-        if any(self._state(path) != state for path, state in self._states.items()):
-            raise InputError(f"{self._name} changed while it was being read; run again once nothing writes to it")
+    def fingerprint(self, scene: Scene, area: Callable[[], Window]) -> str:
+        """Where nothing else tells whether a remote file has changed, the `area` that the run uses is read."""
+        if id(scene) not in self._prints:
+            self._prints[id(scene)] = scene, _fingerprint(scene)
+        if found := self._prints[id(scene)][1]:
+            return found
+        if (key := (id(scene), area())) not in self._pixel_prints:
+            pixels = [_pixel_print(scene, tile) for tile in key[1].tiles(1024)]
+            self._pixel_prints[key] = _digest([_layout(scene), str(scene.date), pixels])
+        return self._pixel_prints[key]
 
     @staticmethod
-    def _state(path: Path) -> tuple[int, int] | None:
-        try:
-            status = path.stat()
-        except OSError:
-            return None
-        return status.st_size, status.st_mtime_ns
+    def joined(fingerprints: Sequence[str]) -> str:
+        return _digest(fingerprints)
+
+    @staticmethod
+    def by_format_1(scenes: Mapping[str, Scene]) -> dict[str, str]:
+        return {_format_1_fingerprint(scene): today for today, scene in scenes.items()}
+
+    def watch(self, scene: Scene) -> None:
+        for path in _data_files(scene):
+            self._states.setdefault(path, _state(path))
+
+    def check(self, scenes: Iterable[Scene]) -> None:
+        """Refuse a result that may mix two versions of a file, or be recorded under the wrong one."""
+        for scene in scenes:
+            if any(_state(path) != self._states.get(path) for path in _data_files(scene)):
+                raise InputError(f"{scene.name} changed while it was being read; run again once nothing writes to it")
+
+
+def _state(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _file_print(path: Path) -> str:

@@ -35,7 +35,6 @@ DEFAULTS = {
 }
 _BUSY = (429, 500, 502, 503, 504)
 _ATTEMPTS = 3  # at a transfer that breaks off, which GDAL doesn't retry
-_AT_ONCE = 16
 _NEEDS_SIDECARS = re.compile(r"(?i)\.(img|dat|bil|bip|bsq|zarr)\b[^.]*$")  # ENVI's header is a file of its own
 _GDAL_ONLY = (
     *(f"GDAL_HTTP_{key}" for key in ("HEADERS", "HEADER_FILE", "BEARER", "USERPWD", "AUTH", "COOKIE", "COOKIEFILE")),
@@ -43,7 +42,7 @@ _GDAL_ONLY = (
 )
 
 
-def in_background(function: Callable[[T], R], items: Iterable[T]) -> list[Future[R]]:
+def in_background(function: Callable[[T], R], items: Iterable[T], at_once: int = 8) -> list[Future[R]]:
     """Call `function` on several items at once, in threads that neither block signals nor delay the exit."""
     waiting: deque[tuple[T, Future[R]]] = deque((item, Future()) for item in items)
     futures = [future for _, future in waiting]
@@ -58,7 +57,7 @@ def in_background(function: Callable[[T], R], items: Iterable[T]) -> list[Future
                 except BaseException as error:
                     future.set_exception(error)
 
-    for _ in futures[:_AT_ONCE]:
+    for _ in futures[:at_once]:
         threading.Thread(target=work, daemon=True).start()
     return futures
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,13 +16,19 @@ from urllib.request import url2pathname
 import numpy as np
 from rasterio.features import rasterize
 from rasterio.transform import from_bounds
+from rasterio.warp import transform_bounds
 
 from msi_fill.core import bands as naming
 from msi_fill.core.bands import Band
+from msi_fill.core.grid import LON_LAT
 from msi_fill.core.naming import is_on_network, redact
 from msi_fill.core.scene import Scene
+from msi_fill.core.series import days_between, nearest
 from msi_fill.errors import InputError, UsageError
+from msi_fill.options import Options
 from msi_fill.sources import products, remote
+from msi_fill.sources.align import _read as read_aoi
+from msi_fill.sources.align import aoi_window
 from msi_fill.sources.layers import only
 from msi_fill.sources.raster import open_raster
 
@@ -29,6 +36,15 @@ Bounds = tuple[float, float, float, float]  # west, south, east and north, in de
 Period = tuple[np.datetime64 | None, np.datetime64 | None]  # both ends are in it; None is open
 
 MOST_ITEMS = 5000
+OVERPASS = np.timedelta64(5, "m")
+MOST_FOUND = 8  # histories that a search opens for a scene
+# The usual collections of each sensor and level, for a search that names none.
+_COLLECTIONS = {
+    ("msi", "l2a"): ("sentinel-2-l2a", "sentinel-2-c1-l2a"),
+    ("msi", "l1c"): ("sentinel-2-l1c",),
+    ("landsat", "l2a"): ("landsat-c2-l2", "landsat-c2l2-sr"),
+    ("landsat", "l1c"): ("landsat-c2l1",),
+}
 SIGNING_CATALOG, SIGNED_STORAGE = "planetarycomputer.microsoft.com", ".blob.core.windows.net"
 _CATALOG_FILES = ("catalog.json", "collection.json")
 _ADDRESS = re.compile(r"(?i)\.(geo)?json$|^https?:.*(/search|/collections/[^/]+(/items(/[^/]+)?)?)(?<!\.tif)$")
@@ -71,6 +87,17 @@ class Item:
         except (TypeError, ValueError):
             raise InputError(f"{self} has a {keys[0]} that is no time: {self.properties.get(keys[0])}") from None
         return times[0] + (times[-1] - times[0]) // 2 if times else None
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for every copy of the Item, however it is signed."""
+        hrefs = re.findall(r"'href': '([^?']*)", str(self.document["assets"]))
+        return str([self.key, self.properties.get("datetime"), sorted(os.path.basename(href) for href in hrefs)])
+
+    @property
+    def cloud(self) -> float:
+        """Percent of the whole tile."""
+        return cover if isinstance(cover := self.properties.get("eo:cloud_cover"), int | float) else 0
 
     def link(self, relation: str) -> str:
         return next(iter(_links(self.document, self.origin, relation)), "")
@@ -119,12 +146,22 @@ def parse_period(dates: Any) -> Period:
 
 
 def is_stac(source: Any) -> bool:
-    """An object of pystac or pystac-client, a dict, a JSON file, a catalogue's folder, or an address in an API."""
+    """An object of pystac or pystac-client, a dict, a JSON file, or an address in an API."""
     if not isinstance(source, str | os.PathLike):
         return True
-    if os.path.isdir(source):
-        return any(Path(source, name).is_file() for name in _CATALOG_FILES)
     return bool(_ADDRESS.search(redact(str(source))))
+
+
+def documents_in(folder: str) -> list[str]:
+    """A folder's catalogue; or its Items, if it holds several and no raster."""
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+    if any(map(_RASTER_NAME.search, names)):
+        return []
+    if catalogs := [name for name in _CATALOG_FILES if name in names]:
+        return [os.path.join(folder, catalogs[0])]
+    paths = [os.path.join(folder, name) for name in names if name.endswith(".json")]
+    items = [path for path in paths if os.path.isfile(path) and b'"stac_version"' in Path(path).read_bytes()]
+    return items if len(items) > 1 else []
 
 
 def read_items(source: Any) -> list[Item]:
@@ -216,30 +253,93 @@ def _resolved(href: str, origin: str) -> str:
     return href if is_on_network(href) else os.path.abspath(os.path.join(os.path.dirname(origin), href))
 
 
+def area_of(aoi: Any) -> Bounds | None:
+    """None if it is in a scene's own coordinates."""
+    (west, south, east, north), crs = read_aoi(aoi)
+    if crs and crs != LON_LAT:
+        return transform_bounds(crs, LON_LAT, west, south, east, north)
+    in_degrees = max(abs(west), abs(east)) <= 180 and max(abs(south), abs(north)) <= 90
+    return (
+        (west, south, max(east, west + 1e-6) if west <= east else east, max(north, south + 1e-6))
+        if in_degrees
+        else None
+    )
+
+
+def selected(items: Sequence[Item], options: Options) -> list[Item]:
+    """Those of the period and collection; and of the area, unless no footprint meets it, when the rasters decide."""
+    period, area = parse_period(options.dates), None if options.aoi is None else area_of(options.aoi)
+    items = [
+        item for item in items if options.dates is options.collection is None or item.is_in(period, options.collection)
+    ]
+    return [item for item in items if area and item.coverage(area).any()] or items
+
+
 class Catalog:
     """A STAC API, or a static catalogue, which is read once."""
 
-    def __init__(self, source: Any, collection: str | None) -> None:
-        self._source, self._collection = source, collection
+    def __init__(self, options: Options) -> None:
+        source: Any = options.catalog
+        self._options, self._period = options, parse_period(options.dates)
+        self._client = source if hasattr(source, "search") else None  # pystac-client's, with its user's headers
         self._root: Mapping[str, Any] = {}
-        if hasattr(source, "search"):  # pystac-client's own, with its user's headers
-            self._source = source.get_self_href()
-            self._root = source.to_dict(transform_hrefs=False)
+        if self._client:
+            source, self._root = source.get_self_href(), source.to_dict(transform_hrefs=False)
         elif isinstance(source, str | os.PathLike):
-            self._source = _document_at(source)
-            self._root = _fetch(self._source)
-        self._client = source if hasattr(source, "search") else None
-        self.name = redact(self._source) if self._root else "the catalogue"
+            self._root = _fetch(source := _document_at(source))
+        self._source, self._name = source, redact(source) if self._root else "the catalogue"
         self._searches = [link for link in self._root.get("links") or () if link.get("rel") == "search"]
+
+    def series(self) -> tuple[list[Item], str]:
+        """The Items of the area and period, and a note that says where they were found."""
+        if (area := area_of(self._options.aoi)) is None:
+            raise UsageError("--catalog needs --aoi in longitude and latitude, or as GeoJSON that names its CRS")
+        return self._found(self._search(area, self._period, self._usual("msi", "l2a")), "--aoi")
+
+    def histories(self, scene: Scene) -> tuple[list[Item], str]:
+        """The Items that are likeliest to help the scene, and a note that says where they were found."""
+        options, day = self._options, None if scene.date is None else scene.date.astype("M8[D]")
+        if not scene.grid.is_on_earth:
+            raise InputError(f"{scene.name} has no CRS, so a catalogue can't be searched for it; use --history")
+        if day is None and options.dates is None:
+            raise InputError(f"{scene.name} has no date to search around; give the period with --dates FROM/TO")
+        grid = scene.grid if options.aoi is None else scene.grid.crop(aoi_window(options.aoi, scene.grid))
+        xs, ys = grid.transform @ np.array([[0, grid.width] * 2, [0, 0, grid.height, grid.height]])
+        area = transform_bounds(grid.crs, LON_LAT, min(xs), min(ys), max(xs), max(ys))
+        is_landsat = bool(re.match("oli|e?tm|landsat", scene.sensor or ""))
+        own = scene.metadata.tags.get(None, {}).get("STAC_COLLECTION")
+        collection = self._usual("landsat" if is_landsat else "msi", scene.level or "l2a", own)
+        for days in (45, 366) if options.max_days is None else (int(min(options.max_days, 36500)),):
+            around = day is not None and options.dates is None
+            period = parse_period([day - days, day + days]) if around else self._period  # type: ignore[operator]
+            items = [item for item in self._search(area, period, collection) if item.time.astype("M8[D]") != day]
+            if not around or sum(item.cloud < 30 for item in items) >= 3:
+                break
+        items = [item for item in items if item.cloud < 95] or items
+        # In days: a tile's cloud says little of one field, so it counts for less than ground that is missing.
+        apart = np.nan_to_num([days_between(scene.date, item.time) for item in items])
+        flaws = [item.cloud / 2 + 100 * (1 - item.coverage(area).mean()) for item in items]
+        best = nearest((apart + np.copysign(flaws, apart)).tolist())[:MOST_FOUND]
+        return self._found([items[index] for index in sorted(best)], scene.name)
+
+    def _found(self, items: list[Item], place: str) -> tuple[list[Item], str]:
+        if not items:
+            raise InputError(f"{self._name} has no Item of {place} in that period; try other --dates or a --collection")
+        names = sorted({str(item.key[0]) for item in items})
+        return items, f"{len(items)} Items were taken from {self._name}, collection {', '.join(names)}"
 
     @cached_property
     def _items(self) -> list[Item]:
         if not self._root:
             return read_items(self._source)
-        return _limited(_walk(self._root, self._source, self._collection), self.name)
+        return _limited(_walk(self._root, self._source, self._options.collection), self._name)
+
+    def _usual(self, sensor: str, level: str, own: str | None = None) -> str | None:
+        usual = (name for name in (own, *_COLLECTIONS.get((sensor, level), ())) if name in self._collections)
+        return self._options.collection or next(usual, None)
 
     @cached_property
-    def collections(self) -> set[str]:
+    def _collections(self) -> set[str]:
         """Those that it lists. An API need list none."""
         if not self._searches:
             return {item.key[0] for item in self._items if item.key[0]}
@@ -249,11 +349,13 @@ class Catalog:
                 found |= {each.get("id") for each in _fetch(url).get("collections", ())}
         return found
 
-    def search(self, area: Bounds, period: Period, collection: str | None) -> list[Item]:
-        """In the order of time."""
+    def _search(self, area: Bounds, period: Period, collection: str | None) -> list[Item]:
+        """In the order of time, each overpass once."""
         found = self._ask(area, period, collection) if self._searches else self._items
-        found = [item for item in found if item.is_in(period, collection) and item.coverage(area).any()]
-        return sorted((item for item in found if item.time is not None), key=lambda item: (item.time, item.key[1]))
+        found = [i for i in found if i.time is not None and i.is_in(period, collection) and i.coverage(area).any()]
+        if len(names := sorted({item.key[0] for item in found if item.key[0]})) > 1:
+            raise InputError(f"{self._name} has {', '.join(names)} here; choose one with --collection")
+        return _distinct_views(sorted(found, key=lambda item: (item.time, str(item))), area)
 
     def _ask(self, area: Bounds, period: Period, collection: str | None) -> list[Item]:
         from pystac_client import ItemSearch
@@ -267,34 +369,33 @@ class Catalog:
             url = _resolved(self._searches[0]["href"], self._source)
             search = self._client.search(**query) if self._client else ItemSearch(url, stac_io=io, **query)
             try:
-                with remote.reporting(f"the search of {self.name}"):
-                    return _limited((Item(document, url) for document in search.items_as_dicts()), self.name)
+                with remote.reporting(f"the search of {self._name}"):
+                    return _limited((Item(document, url) for document in search.items_as_dicts()), self._name)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
-                raise InputError(f"{self.name} answers a search with something else than Items ({error})") from None
+                raise InputError(f"{self._name} answers a search with something else than Items ({error})") from None
 
 
-def distinct_views(items: Sequence[Item], area: Bounds) -> list[Item]:
+def _distinct_views(items: Sequence[Item], area: Bounds) -> list[Item]:
     """Less those that repeat another's overpass, from an overlapping tile or an older processing, and add no ground."""
 
-    def tile(item: Item) -> str:
-        return str([item.properties.get(key) for key in ("grid:code", "s2:mgrs_tile", "proj:code", "proj:epsg")])
+    def facts(item: Item, *keys: str) -> str:
+        return str([item.properties.get(key, "") for key in keys])
 
     def merit(item: Item) -> tuple:
-        made = [item.properties.get(key, "") for key in ("s2:processing_baseline", "s2:generation_time", "created")]
-        return coverage[item].sum(), tiles.count(tile(item)), tile(item), str(made), str(item)
+        made = facts(item, "s2:processing_baseline", "s2:generation_time", "created")
+        return coverage[item].sum(), uses[tiles[item]], tiles[item], made, str(item)
 
-    coverage, tiles = {item: item.coverage(area) for item in items}, list(map(tile, items))
-    kept: list[Item] = []
-    for item in sorted(items, key=merit, reverse=True):
-        if not any(is_same_overpass(item, other) and coverage[other][coverage[item]].all() for other in kept):
-            kept.append(item)
-    return [item for item in items if item in kept]
-
-
-def is_same_overpass(one: Item, other: Item) -> bool:
-    platforms = {str(item.properties.get("platform")).lower() for item in (one, other)}
-    known = one.time is not None and other.time is not None
-    return known and len(platforms) == 1 and abs(one.time - other.time) < np.timedelta64(30, "m")  # type: ignore
+    coverage = {item: item.coverage(area) for item in items}
+    tiles = {item: facts(item, "grid:code", "s2:mgrs_tile", "proj:code", "proj:epsg") for item in items}
+    uses, repeats = Counter(tiles.values()), set()
+    starts = np.flatnonzero(np.diff(np.array([item.time for item in items], "M8[s]")) > OVERPASS) + 1
+    for overpass in np.split(np.array(items, object), starts):
+        seen = np.zeros((), bool)
+        for item in sorted(overpass, key=merit, reverse=True):
+            if not (coverage[item] & ~seen).any():
+                repeats.add(item)
+            seen = seen | coverage[item]
+    return [item for item in items if item not in repeats]
 
 
 # An Item as a scene
@@ -404,8 +505,10 @@ def _href(item: Item, fields: Mapping[str, Any]) -> str:
     """Buckets need credentials, so an HTTP address of the same file comes first."""
     hrefs = [fields.get("href") or "", *(each.get("href", "") for each in (fields.get("alternate") or {}).values())]
     href = next((h for h in hrefs if h.startswith("http")), hrefs[0]) if is_on_network(hrefs[0]) else hrefs[0]
-    beside = _resolved(href, item.origin)
-    href = beside if os.path.exists(beside) else _resolved(href, item.link("self") or item.origin)
+    beside = _resolved(href, item.origin)  # a saved Item still names its old address as its own
+    href = (
+        beside if os.path.isabs(href) or os.path.exists(beside) else _resolved(href, item.link("self") or item.origin)
+    )
     address = urlsplit(href)
     catalogs = {urlsplit(url).hostname for url in (item.origin, item.link("root"), item.link("self"))}
     if SIGNING_CATALOG not in catalogs or not (address.hostname or "").endswith(SIGNED_STORAGE) or not item.key[0]:

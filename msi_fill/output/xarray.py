@@ -119,10 +119,11 @@ def _band_attributes(attributes: dict, bands: Sequence[Any]) -> dict:
 def _coordinates(layout: Layout, result: FilledArrays) -> dict[Hashable, xr.Variable]:
     dated, dates = ([], 0) if layout.time is None else ([layout.time], slice(None))
     order = [dim for dim in layout.arrays[0].dims if dim in (layout.time, layout.y, layout.x)]
+    roles = [result.scene.bands[band].role for band in result.bands if result.scene.bands[band].spectral]
     coordinates: dict[Hashable, xr.Variable] = {}
     for position, name in enumerate(QUALITY_LAYERS):
         data = result.quality[dates, position].astype(LAYER_TYPES[name])
-        layer = xr.Variable([*dated, layout.y, layout.x], data, layer_attributes(name, result.spectral_names))
+        layer = xr.Variable([*dated, layout.y, layout.x], data, layer_attributes(name, result.spectral_names, roles))
         coordinates[COORDINATES[name]] = layer.transpose(*order)
     texts = list(map(_text, result.summaries))
     return coordinates | {SUMMARY_COORDINATE: xr.Variable(dated, np.stack(texts) if dated else texts[0])}

@@ -117,6 +117,15 @@ def test_tiles_of_one_overpass_are_merged_in_the_series_encoding(folder, series,
     assert not read(outcome.quality)[0].any() and any("same overpass" in note for note in outcome.summary.notes)
 
 
+def test_a_place_on_the_edge_of_two_tiles_gets_both(tmp_path, series, write_tif):
+    truth = series[2][[0, 3]]
+    for day, values in zip(("20230501", "20230531"), truth, strict=True):
+        write_tif(tmp_path / f"a_{day}.tif", values[..., 20:], transform=TRANSFORM @ TRANSFORM.translation(20, 0))
+        write_tif(tmp_path / f"b_{day}.tif", values[..., :30])
+    outcomes = run(tmp_path, mask=None, output=tmp_path / "out", every="30D", no_clouds=True)
+    np.testing.assert_array_equal([read(outcome.output) for outcome in outcomes], truth)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -52,6 +52,10 @@ class Screened(Checked):
 
 
 def check_series(series: Series, options: Options) -> Checked:
+    if options.resamples:
+        resample.check(series, options)
+    if series.is_cube and all(acquisition.scene.date is not None for acquisition in series.acquisitions):
+        series = resample.on_whole_grid(series, options)
     request, acquisitions, problems = Request.of(series, options), list(series.acquisitions), {}
     for index, acquisition in enumerate(acquisitions):
         try:
@@ -63,8 +67,6 @@ def check_series(series: Series, options: Options) -> Checked:
         for key, path in methods.all_settings(*options.stages, flag="raster").items()
         if path
     }
-    if options.resamples:
-        resample.check(series, options)
     return Checked(request, replace(series, acquisitions=acquisitions), rasters, problems)
 
 

@@ -16,6 +16,7 @@ from msi_fill.engine.prepare import Date, prepare, probe_windows
 from msi_fill.engine.request import MOST_DATES, Request
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError, UsageError
 from msi_fill.options import Options
+from msi_fill.sources.align import GridMap, resample
 from msi_fill.sources.layers import empty_value
 
 OVERPASS = np.timedelta64(5, "m")  # neighbouring tiles are seconds apart, and the next satellite ten minutes or more
@@ -32,6 +33,25 @@ def check(series: Series, options: Options) -> None:
     if options.resamples:
         times = [series.acquisitions[target.date].scene.date for target in series.targets]
         steps(options, min(times), max(times))  # type: ignore[type-var]
+
+
+def on_whole_grid(series: Series, options: Options) -> Series:
+    """The series with its first target's grid grown over the neighbouring tiles of the same overpasses."""
+    first, scenes = series.template, [series.acquisitions[target.date].scene for target in series.targets]
+    times = np.array([scene.date for scene in scenes if scene.grid == first.grid], "M8[s]")
+    extent = first.grid.window
+    for grid in {s.grid for s in scenes if s.grid != first.grid and (abs(times - s.date) <= OVERPASS).any()}:
+        # A tile of the next zone mostly shows the same ground at an angle, and would only add empty corners.
+        if grid.is_on_earth and first.grid.is_on_earth and (grid.crs == first.grid.crs or options.aoi is not None):
+            corners = GridMap(first.grid, grid).places(*np.array([[0, grid.width] * 2, [0, 0, *[grid.height] * 2]]))
+            (left, top), (right, bottom) = (
+                np.rint(end(corners, axis=1)).astype(int).tolist() for end in (np.min, np.max)
+            )
+            if not (tile := Window(top, left, bottom, right)).grown(1).clipped(first.grid.window).is_empty:
+                extent = extent.joined(tile)
+    acquisitions, index = list(series.acquisitions), series.targets[0].date
+    acquisitions[index] = replace(acquisitions[index], scene=resample(first, first.grid.crop(extent)))
+    return replace(series, acquisitions=acquisitions)
 
 
 def steps(options: Options, first: Any = None, last: Any = None) -> np.ndarray:

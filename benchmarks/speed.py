@@ -84,17 +84,22 @@ def run(paths, method, interface, gaps, workers, cover):
             options = {"method": method, "workers": workers, "no_clouds": not detect, "quiet": True}
             job = [interface, scene, history, None if detect else mask, output, options]
             words = [str(Path(__file__).with_name("speed_job.py")), json.dumps(job)]
-        start = time.perf_counter()
-        with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE) as process:
-            printed = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-    if status:
-        raise click.ClickException(f"{method} through {interface} failed")
+        seconds, peak, printed = timed(words)
     if interface == "command" and (filled := json.loads(printed)["shares"]["filled"]) < 0.97 * cover:
         raise click.ClickException(f"{method} filled only {filled:.1%} of the pixels, so its time means nothing")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     return float(printed) if interface == "floor" else seconds, peak
+
+
+def timed(words):
+    """Of Python with these arguments: wall-clock seconds, peak resident gigabytes and what it printed."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE) as process:
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - start
+    if os.waitstatus_to_exitcode(status) not in (0, 3):  # a series may end with an overcast date
+        raise click.ClickException(f"this failed: {' '.join(words)}")
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, printed
 
 
 if __name__ == "__main__":

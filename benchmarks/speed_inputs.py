@@ -30,6 +30,20 @@ def make_inputs(case: Path, mask: Path, size: int, cover: int, cache: Path, tile
         return [scene, history, gap], float(source.read(1).mean())
 
 
+def make_series(place: Path, first: str, dates: int, size: int, cache: Path) -> Path:
+    """A folder with `scenes` and `masks`. Past twelve dates they come round again, 140 days later each time."""
+    folder = cache / f"{place.resolve().name}-{first}-{dates}-{size}"
+    for kind in ("scenes", "masks"):
+        (folder / kind).mkdir(parents=True, exist_ok=True)
+        paths = [path for path in sorted((place / kind).glob("*.tif")) if path.stem >= first][:12]
+        for index in range(dates):
+            small = paths[index % 12]
+            large = folder / kind / f"{np.datetime64(small.stem) + np.timedelta64(140 * (index // 12), 'D')}.tif"
+            if not large.exists():
+                _mirror(small, large, size)
+    return folder
+
+
 def _gaps(mask: Path, size: int, cover: float, tile_size: int) -> np.ndarray:
     """The mask is stretched over a full tile; a smaller scene takes the square whose cover is nearest."""
     with warnings.catch_warnings(action="ignore"), rasterio.open(mask) as source:

@@ -14,13 +14,14 @@ SIDE = 1024
 
 
 def floor(scene, history, mask, output, options):
-    """Read both dates and write one, with the output's codec, on all the workers' cores."""
+    """Read the scene and any history, and write the scene, with the output's codec, on all the workers' cores."""
     workers = options["workers"]
 
     def read(window):
-        with rasterio.open(scene) as first, rasterio.open(history) as second:
-            second.read(window=window)
-            return first.read(window=window)
+        for path in filter(None, (history, scene)):
+            with rasterio.open(path) as source:
+                values = source.read(window=window)
+        return values
 
     with rasterio.Env(GDAL_CACHEMAX=256 << 20), rasterio.open(scene) as source:
         profile = source.profile | creation_options(source.read(1, window=Window(0, 0, 1, 1)).dtype, workers)

@@ -44,10 +44,9 @@ def on_whole_grid(series: Series, options: Options) -> Series:
         # A tile of the next zone mostly shows the same ground at an angle, and would only add empty corners.
         if grid.is_on_earth and first.grid.is_on_earth and (grid.crs == first.grid.crs or options.aoi is not None):
             corners = GridMap(first.grid, grid).places(*np.array([[0, grid.width] * 2, [0, 0, *[grid.height] * 2]]))
-            (left, top), (right, bottom) = (
-                np.rint(end(corners, axis=1)).astype(int).tolist() for end in (np.min, np.max)
-            )
-            if not (tile := Window(top, left, bottom, right)).grown(1).clipped(first.grid.window).is_empty:
+            columns, rows = np.rint(corners).astype(int).tolist()
+            tile = Window(min(rows), min(columns), max(rows), max(columns))
+            if not tile.grown(1).clipped(first.grid.window).is_empty:
                 extent = extent.joined(tile)
     acquisitions, index = list(series.acquisitions), series.targets[0].date
     acquisitions[index] = replace(acquisitions[index], scene=resample(first, first.grid.crop(extent)))

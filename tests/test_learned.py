@@ -8,11 +8,10 @@ from skimage.metrics import structural_similarity
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import WHITE, Sample, count_depths
 from msi_fill.engine.prepare import PackedMap
-from msi_fill.methods.regression import lattice, network
-from msi_fill.methods.regression.gaussian import Gaussian
-from msi_fill.methods.regression.regional import Regional
-from msi_fill.methods.regression.spread import SCREENING, Links, spread
-from msi_fill.quality.self_check import ssim_map
+from msi_fill.methods.regression import model, network
+from msi_fill.methods.regression.guides import Gaussian
+from msi_fill.methods.regression.spread import SCREENING, Drift, Links, spread
+from msi_fill.quality.holdout import ssim_map
 
 
 def exact_spread(values, known, links):
@@ -21,7 +20,9 @@ def exact_spread(values, known, links):
 
     index = np.arange(known.size).reshape(known.shape)
     pairs = np.r_[index[:, :-1].ravel(), index[:-1].ravel()], np.r_[index[:, 1:].ravel(), index[1:].ravel()]
-    weights = sparse.csr_array((np.r_[links.right.ravel(), links.down.ravel()], pairs), (known.size,) * 2, dtype=float)
+    weights = sparse.csr_array(
+        (np.r_[links.right[:, :-1].ravel(), links.down[:-1].ravel()], pairs), (known.size,) * 2, dtype=float
+    )
     weights, gap = weights + weights.T, ~known.ravel()
     system = sparse.diags_array(weights.sum(axis=1) + SCREENING) - weights
     return spsolve(system[gap][:, gap].tocsc(), weights[gap][:, ~gap] @ values.ravel()[~gap])
@@ -35,8 +36,10 @@ def test_spreading_solves_its_equation(shape, tolerance):
     values, shapes, ease = (ndimage.gaussian_filter(rng.normal(size=shape), sigma) for sigma in (6, 9, 2))
     known = shapes > np.median(shapes)
     ease = (0.4 * np.exp(0.7 * ease / ease.std())).astype(np.float32)
-    links = Links(ease[:, 1:], ease[1:])
-    found = spread(values[known, None].astype(np.float32), np.flatnonzero(known), known, links)[:, 0]
+    links = Links(np.pad(ease[:, 1:], [(0, 0), (0, 1)]), np.pad(ease[1:], [(0, 1), (0, 0)]))
+    found = spread(values[known, None].astype(np.float32), np.flatnonzero(known), known, links, np.flatnonzero(~known))[
+        :, 0
+    ]
     exact = exact_spread(values, known, links)
     assert np.sqrt(np.mean((found - exact) ** 2)) < tolerance * exact.std()
 
@@ -49,7 +52,7 @@ def test_a_gaussian_fitted_with_holes_completes_a_channel_from_the_others():
     gaussian = Gaussian.fit(np.where(known, values, 99).astype(np.float32), known)
     only_last = np.tile([True, True, False], (len(values), 1))
     assert np.abs(gaussian.complete(values * only_last, only_last) - values).mean() < 0.03
-    assert gaussian.doubt(only_last[:1]) < 0.05 < gaussian.doubt(np.array([[True, False, False]]))
+    assert gaussian.variance_left(only_last[:1]) < 0.05 < gaussian.variance_left(np.array([[True, False, False]]))
 
 
 def test_the_networks_gradient_is_that_of_its_loss():
@@ -71,21 +74,21 @@ def test_enlarged_bands_keep_their_blocks():
     band = rng.random((16, 16), np.float32).repeat(2, 0).repeat(2, 1)[1:, 1:]
     known = np.ones(band.shape, bool)
     known[10:20, 10:20] = False
-    assert lattice.is_blocky(band, known)
-    assert not lattice.is_blocky(rng.random(band.shape), known)
-    snapped = lattice.snapped(np.where(known, band, rng.random(band.shape, np.float32)), known)
+    assert model.is_blocky(band, known)
+    assert not model.is_blocky(rng.random(band.shape), known)
+    snapped = model.snapped(np.where(known, band, rng.random(band.shape, np.float32)), known)
     np.testing.assert_allclose(snapped[10, 10:20], band[10, 10:20], atol=1e-3)  # these share a block with row 9
     assert np.ptp(snapped[11:13, 11:13]) == 0
 
 
-def test_regional_drift_reaches_into_a_wide_hole_and_is_the_same_in_every_window():
+def test_drift_reaches_into_a_wide_hole_and_is_the_same_in_every_window():
     ramp = np.tile(np.linspace(-1, 1, 128, dtype=np.float32), (1, 128, 1))
     known = np.ones((128, 128), bool)
     known[40:90, 75:110] = False
-    regional = Regional.fit(ramp, known, Window(100, 100, 4196, 4196), 32)
+    drift = Drift.fit(ramp, known, Window(100, 100, 4196, 4196), 32)
     middle = Window(2100, 3000, 2200, 3100)
-    assert regional.at(middle).mean() == pytest.approx(ramp[0, 0, 92] - ramp[:, known].mean(), abs=0.15)
-    np.testing.assert_allclose(regional.at(middle.grown(37))[:, 37:-37, 37:-37], regional.at(middle), atol=1e-6)
+    assert drift.at(middle).mean() == pytest.approx(ramp[0, 0, 92] - ramp[:, known].mean(), abs=0.15)
+    np.testing.assert_allclose(drift.at(middle.grown(37))[:, 37:-37, 37:-37], drift.at(middle), atol=1e-6)
 
 
 def test_ssim_is_scikit_images():

@@ -13,6 +13,8 @@ import numpy as np
 from msi_fill.core.grid import Window
 
 WHITE = 0.4  # the reflectance that a picture's white becomes, and that the papers and SSIM take as 1
+LEAST_CLEAR = 0.02  # the share of a date that must be clear for it to show ground
+FEWEST_FOR_SERIES = 4  # dated guides
 
 
 class Reason(IntEnum):
@@ -74,6 +76,15 @@ class Image:
             return self
         return Image(self.values[bands], self.known[bands], tuple(compress(self.roles, bands)), self.days)
 
+    def like(self, other: "Image") -> "Image | None":
+        """With the other's bands, in their order; None if it lacks one."""
+        if self.roles == other.roles:
+            return self
+        if not all(role and role in self.roles for role in other.roles):
+            return None
+        bands = [self.roles.index(role) for role in other.roles]
+        return Image(self.values[bands], self.known[bands], other.roles, self.days)
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -109,6 +120,29 @@ def distance_to(pixels: np.ndarray) -> np.ndarray:
 
 def grow(pixels: np.ndarray, radius: int) -> np.ndarray:
     return cv2.dilate(pixels.astype(np.uint8), np.ones((2 * radius + 1,) * 2, np.uint8)).view(bool)
+
+
+def nearness(days: np.ndarray) -> np.ndarray:
+    """How much views so many days away say of a date, from 1 down: by the days, or else by the season."""
+    off_season = np.abs((days + 182.6) % 365.25 - 182.6)
+    return 1 / (1 + np.abs(days) / 20) + 0.12 / (1 + off_season / 20)
+
+
+def rms(values: np.ndarray) -> np.ndarray:
+    """The root mean square over the first axis."""
+    return np.sqrt(np.einsum("i...,i...->...", values, values) / np.float32(len(values)))
+
+
+def shrink(layers: np.ndarray, cell: int) -> np.ndarray:
+    """The float32 mean of each cell of (..., y, x) layers, counting what lies past the edge as 0."""
+    *leading, height, width = layers.shape
+    rows, columns = -(-height // cell), -(-width // cell)
+    padded = np.asarray(layers, np.float32)
+    if (rows * cell, columns * cell) != (height, width):
+        padded = np.zeros((*leading, rows * cell, columns * cell), np.float32)
+        padded[..., :height, :width] = layers
+    tall = padded.reshape(-1, columns * cell)
+    return cv2.resize(tall, (columns, len(tall) // cell), interpolation=cv2.INTER_AREA).reshape(*leading, rows, columns)
 
 
 def bounds(pixels: np.ndarray) -> Window:
@@ -151,27 +185,43 @@ class Sample:
 
 @dataclass(frozen=True)
 class ErrorFeatures:
-    """Signs of how wrong some filled pixels may be, row by row."""
+    """Signs of how wrong some filled pixels may be. Each array has one entry for each of the pixels."""
 
     given: tuple[bool, ...]  # the bands that these pixels were filled from; each such kind is calibrated apart
-    pixels: np.ndarray  # (y, x)
-    table: np.ndarray  # (cue, pixel)
+    pixels: np.ndarray  # flat indexes into the patch
+    named: dict[str, np.ndarray]  # whatever the logarithm of the error may be linear in
     depth: np.ndarray
     change: np.ndarray  # the reflectance by which change at the gap's edge, if it runs on, may make the pixel wrong
-    scale: np.ndarray  # a known factor on the error, from the pixel's own bands or from missing guides
+    scale: np.ndarray  # a known factor on the error, as from the pixel's own bands or from missing guides
+
+    def rows(self, rows: np.ndarray | slice) -> "ErrorFeatures":
+        named = {name: values[rows] for name, values in self.named.items()}
+        return ErrorFeatures(
+            self.given, self.pixels[rows], named, self.depth[rows], self.change[rows], self.scale[rows]
+        )
+
+    def at(self, pixels: np.ndarray) -> "ErrorFeatures":
+        """Only those among the (y, x) pixels."""
+        return self.rows(pixels.take(self.pixels))
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """A sample patch with a child mask hidden, filled by a model that never saw the hidden pixels."""
+    """A sample patch in which some known pixels were hidden, filled by a model that never saw them."""
 
     fold: int
     patch: Patch
-    hidden: np.ndarray
+    hidden: np.ndarray  # (y, x)
     values: np.ndarray  # (band, y, x)
-    cues: ErrorFeatures
+    error_features: ErrorFeatures  # of the hidden pixels, and of the patch's real gaps
 
-    @property
+    @cached_property
+    def hidden_features(self) -> ErrorFeatures:
+        """Of the hidden pixels, row by row."""
+        rows = np.flatnonzero(self.hidden.take(self.error_features.pixels))
+        return self.error_features.rows(rows[np.argsort(self.error_features.pixels[rows], kind="stable")])
+
+    @cached_property
     def errors(self) -> np.ndarray:
-        """(hidden pixel, band)"""
-        return self.values[:, self.hidden].T - self.patch.scene.values[:, self.hidden].T
+        """(hidden pixel, band), row by row."""
+        return (self.values - self.patch.scene.values).reshape(len(self.values), -1).compress(self.hidden.ravel(), 1).T

@@ -72,7 +72,7 @@ def fill_window(series: Prepared, plan: Plan, window: Window) -> Filled:
             source[wanted & ~estimate.estimated[here]] = Source.EMPTY
             wanted &= estimate.estimated[here]
         if fitted.errors:
-            error90, difficulty = (layer[here] for layer in fitted.errors.rate(estimate.cues))
+            error90, difficulty = (layer[here] for layer in fitted.errors.rate(estimate.error_features, outer.shape))
             if estimate.least_error is not None:
                 error90 = np.fmax(error90, fitted.errors.unit * estimate.least_error[here])
             np.copyto(error, round_bound(error90), where=wanted)

@@ -1,11 +1,12 @@
 """The one task that learns a scene: refuse it, or fit the method and calibrate its errors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
 
-from msi_fill.core.patch import Patch, Reason, Sample
+from msi_fill.core.patch import LEAST_CLEAR, Patch, Reason, Sample
 from msi_fill.core.result import SelfCheck
 from msi_fill.engine.sample import Survey
 from msi_fill.engine.select import UNRELATED, Prepared, Selection
@@ -13,9 +14,8 @@ from msi_fill.errors import InputError, MsiFillError, TooCloudyError
 from msi_fill.methods.base import Model
 from msi_fill.quality import holdout
 from msi_fill.quality.error_model import ErrorModel, calibrate
-from msi_fill.quality.self_check import self_check
 
-LEAST_CLEAR = 0.02
+SERIES_FOLDS = 2  # in a series, many guides leave less to gain from more, and many dates less time
 
 
 @dataclass(frozen=True)
@@ -27,30 +27,62 @@ class Fitted:
     tags: dict[str, str] = field(default_factory=dict)
     refusal: MsiFillError | None = None  # then the gaps stay empty
     from_other_dates_alone: bool = False  # the date shows no ground
+    used: Sequence[int] = ()  # the places of the guides that contribute
 
 
 def learn(series: Prepared, selection: Selection, survey: Survey, sample: Sample) -> Fitted:
     request, date = series.request, series.dates[selection.date]
     live = survey.known > 0
-    if refusal := _refusal(series, selection, survey, sample):
+    if refusal := _unusable(series, selection, survey):
         return Fitted(np.ones_like(live), refusal=refusal)
-    if not survey.gaps:
+    ground = survey.tally.sum() * (1 - survey.outside.mean())
+    clear, showing = survey.known.max() / max(ground, 1), [p for p in sample.patches if p.scene.known.any()]
+    if alone := bool(clear < LEAST_CLEAR or not showing):
+        live, before_and_after = np.ones_like(live), _lies_between(sample)
+        if not (request.method.interpolates and before_and_after):
+            cloudy = survey.tally[[Reason.CLOUD, Reason.SHADOW]].sum() > ground / 2
+            hint = "use --method internal" if before_and_after else "give dated clear scenes before and after it"
+            refusal = TooCloudyError(
+                f"too {'cloudy' if cloudy else 'little data'} to fill: {clear:.1%} of the ground is clear, and at "
+                f"least {LEAST_CLEAR:.0%} is needed to learn how this date looks; to estimate it, {hint}"
+            )
+            return Fitted(live, refusal=refusal)
+        patches = [patch.with_scene(patch.scene.hiding(patch.scene.glimpsed)) for patch in sample.patches]
+        sample = Sample(patches, sample.overview, sample.cell)
+    elif not survey.gaps:
         return Fitted(live)
+    else:
+        sample = _only_bands(replace(sample, patches=showing), live)
+        folds = min(request.method.folds, SERIES_FOLDS) if selection.in_series else request.method.folds
+        sample = replace(sample, folds=holdout.folds(sample, folds, request.context.rng("child masks")))
 
-    sample = _only_bands(sample, live)
-    sample = replace(sample, folds=holdout.folds(sample, request.method.folds, request.context.rng("child masks")))
-    learned = request.method.learn(sample, request.context)
-    if not learned.holdouts:
-        return Fitted(live, learned.model, tags=learned.tags)
-    written = np.isin(date.scene.spectral, request.bands(date.scene))
-    units = (written / np.abs(date.radiometry.scale))[live]  # 0 for bands that aren't written
-    errors = calibrate(learned.holdouts, sample, units)
-    names = [date.scene.bands[band].name for band in compress(date.scene.spectral, live)]
-    check = self_check(learned.holdouts, sample, errors, units, names) if errors else None
-    return Fitted(live, learned.model, errors, check, learned.tags)
+    learned, errors, check = request.method.learn(sample, request.context), None, None
+    if learned.holdouts:
+        written = np.isin(date.scene.spectral, request.bands(date.scene))
+        units = (written / np.abs(date.radiometry.scale))[live]  # 0 for bands that aren't written
+        errors = calibrate(learned.holdouts, sample, units)
+        names = [date.scene.bands[band].name for band in compress(date.scene.spectral, live)]
+        check = holdout.self_check(learned.holdouts, sample, errors, units, names) if errors else None
+    used = range(len(selection.guides)) if learned.used is None else learned.used
+    return Fitted(live, learned.model, errors, check, learned.tags, None, alone, sorted(used))
 
 
-def _refusal(series: Prepared, selection: Selection, survey: Survey, sample: Sample) -> MsiFillError | None:
+def _lies_between(sample: Sample) -> bool:
+    """Dates with the scene's bands show ground before it and after it."""
+    overview = sample.overview
+    ground = LEAST_CLEAR / 2 * np.count_nonzero(overview.guided)
+    days = [
+        guide.days
+        for index, guide in enumerate(overview.guides)
+        if np.isfinite(guide.days)
+        and guide.like(overview.scene)
+        and np.count_nonzero(guide.seen) > ground
+        and any(patch.guides[index].seen.any() for patch in sample.patches)
+    ]
+    return len(days) > 1 and min(days) <= 0 <= max(days)
+
+
+def _unusable(series: Prepared, selection: Selection, survey: Survey) -> MsiFillError | None:
     date, request = series.dates[selection.date], series.request
     if date.wants_screen_as_target and not date.can_be_screened and not survey.gaps:
         if request.options.clouds == "layer":
@@ -63,14 +95,6 @@ def _refusal(series: Prepared, selection: Selection, survey: Survey, sample: Sam
     placed_by_shape = request.grid.crs is None and date.scene.metadata is not None
     if survey.gaps and placed_by_shape and not selection.guides and UNRELATED in selection.dropped.values():
         return InputError(f"nothing in {', '.join(selection.dropped)} matches it; a history must show the same place")
-    ground = survey.tally.sum() * (1 - survey.outside.mean())
-    clear = survey.known.max() / max(ground, 1)
-    if clear < LEAST_CLEAR or not sample.patches:
-        cloudy = survey.tally[[Reason.CLOUD, Reason.SHADOW]].sum() > ground / 2
-        return TooCloudyError(
-            f"too {'cloudy' if cloudy else 'little data'} to fill: {clear:.1%} of the ground is clear, "
-            f"and at least {LEAST_CLEAR:.0%} is needed to learn how this date looks"
-        )
     return None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from msi_fill.clouds import footprint, rim
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import Image, Patch, Reason, Sample, count_depths, distance_to, grow
+from msi_fill.core.patch import Image, Patch, Reason, Sample, count_depths, distance_to, grow, shrink
 from msi_fill.engine.executor import Executor
 from msi_fill.engine.prepare import PackedMap
 from msi_fill.engine.select import Prepared, Selection
@@ -17,6 +17,7 @@ from msi_fill.engine.select import Prepared, Selection
 OVERVIEW_SIDE = 384
 WHOLE = 700 * 700  # a scene up to this size is its own sample
 SAMPLE = 40 * 128 * 128
+MOST_ENTRIES = 32e6  # in a sample, which has fewer pixels if its dates have many bands
 MOST_PATCHES = 128
 
 
@@ -148,14 +149,6 @@ def cell_size(area: Window) -> int:
     return cell
 
 
-def shrink(layer: np.ndarray, cell: int) -> np.ndarray:
-    """The mean of each cell, counting what lies past the edge as 0."""
-    rows, columns = (-side % cell for side in layer.shape)
-    layer = np.asarray(layer, np.float32)
-    padded = np.pad(layer, ((0, rows), (0, columns))) if rows or columns else layer
-    return cv2.resize(padded, (padded.shape[1] // cell, padded.shape[0] // cell), interpolation=cv2.INTER_AREA)
-
-
 def overview(patch: Patch, cell: int) -> Patch:
     # Where the scene is clear, all dates are averaged over the same pixels, so that they can be compared.
     clear = patch.scene.glimpsed
@@ -163,15 +156,17 @@ def overview(patch: Patch, cell: int) -> Patch:
         (shrink(clear, cell) == 0).view(np.uint8), None, fx=cell, fy=cell, interpolation=cv2.INTER_NEAREST
     )[: clear.shape[0], : clear.shape[1]].view(bool)
 
+    least = 0.25 * shrink(np.ones_like(clear), cell)
+
     def averaged(image: Image, pixels: np.ndarray) -> Image:
-        weight = pixels.astype(np.float32)
-        share = shrink(weight, cell)
-        values = np.stack([shrink(band * weight, cell) for band in image.values]) / np.maximum(share, 1e-6)
+        weight, share = pixels.astype(np.float32), shrink(pixels, cell)
+        values = (
+            np.stack([shrink(band * weight, cell) for band in image.values])
+            if weight.size > 256**2
+            else shrink(image.values * weight, cell)
+        )
         return Image(
-            values,
-            np.repeat([share >= 0.25 * shrink(np.ones_like(weight), cell)], len(values), 0),
-            image.roles,
-            image.days,
+            values / np.maximum(share, 1e-6), np.repeat([share >= least], len(values), 0), image.roles, image.days
         )
 
     guides = tuple(averaged(guide, guide.seen & (clear | cloudy)) for guide in patch.guides)
@@ -179,17 +174,21 @@ def overview(patch: Patch, cell: int) -> Patch:
 
 
 def pick(patch: Patch, area: Window, windows: int, rng: np.random.Generator) -> list[Patch]:
-    """This window's share of the sample: squares with much clear ground, above all beside gaps."""
-    pixels = area.shape[0] * area.shape[1]
-    if pixels <= WHOLE:
-        return [patch] if patch.scene.known.any() else []
-    if rng.random() * windows > MOST_PATCHES:
+    """This window's share of the sample: squares with much clear ground, above all beside gaps.
+
+    Where the scene shows none, they are squares that other dates see, in case it shows none anywhere.
+    """
+    pixels, bands = area.shape[0] * area.shape[1], sum(len(image.values) for image in (patch.scene, *patch.guides))
+    if pixels <= min(WHOLE, MOST_ENTRIES / bands):
+        return [patch]
+    size = min(SAMPLE, MOST_ENTRIES / bands)
+    side = 128 if windows * 128 * 128 <= size else 96
+    if rng.random() * windows > min(MOST_PATCHES, 2 * size / side**2):
         return []
-    side = 128 if windows * 128 * 128 <= SAMPLE else 96
-    quota = max(1, round(SAMPLE / side**2 * patch.scene.known[0].size / pixels))
+    quota = max(1, round(size / side**2 * patch.scene.known[0].size / pixels))
     clear = _complete(patch.scene)
     usable = clear & patch.guided if patch.guides else clear
-    share = (shrink(usable, side) + 0.05 * shrink(clear, side)).ravel()
+    share = (shrink(usable, side) + 0.05 * shrink(clear, side) if clear.any() else shrink(patch.guided, side)).ravel()
     beside_gap = grow(shrink(~clear, side) > 0, 1).ravel()
     weight = (share**2 * (0.3 + beside_gap)).astype(float)
     if not weight.any():

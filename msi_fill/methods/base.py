@@ -27,7 +27,7 @@ class Context:
 @dataclass(frozen=True)
 class Estimate:
     values: np.ndarray  # float32 (band, y, x); only the unknown entries are used
-    cues: Sequence[ErrorFeatures] = ()
+    error_features: Sequence[ErrorFeatures] = ()
     layers: dict[str, np.ndarray] = field(default_factory=dict)  # by-products to save, float32 (n, y, x)
     # (y, x) each, where the method knows them:
     estimated: np.ndarray | None = None  # the other pixels are left empty
@@ -48,6 +48,7 @@ class Learned:
     model: Model
     holdouts: Sequence[Holdout] = ()
     tags: dict[str, str] = field(default_factory=dict)  # facts for the output's tags, such as model revisions
+    used: Sequence[int] | None = None  # the places of the guides that contribute; None for all
 
 
 class Method(ABC):
@@ -55,7 +56,7 @@ class Method(ABC):
     halo = 64  # context around each
     quick = True  # quick methods fill windows side by side; the others take the machine, one at a time
     interpolates = False  # it can estimate a date that shows no ground, from dated guides
-    folds = 0  # child masks to rehearse under
+    folds = 0  # child masks to hold out
     reach: int | None = 32  # how far from clear ground it fills pixels that no date sees; None for any distance
 
     @property
@@ -68,6 +69,10 @@ class Method(ABC):
     def seconds(self, shape: tuple[int, int], bands: int, context: Context) -> tuple[float, float] | None:
         """For a slow method, the expected time to learn, and to fill one patch of this shape."""
         return None
+
+    def windows_at_once(self, context: Context) -> int:
+        """For a slow method, how many windows one process can fill side by side."""
+        return 1
 
     @abstractmethod
     def learn(self, sample: Sample, context: Context) -> Learned: ...

@@ -1,11 +1,11 @@
-"""`error90`: a bound on each filled pixel's error, fitted to the errors made under child masks."""
+"""`error90`: a bound on each filled pixel's error, fitted to the errors made on pixels that were held out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from msi_fill.core.patch import ErrorFeatures, Holdout, Sample
+from msi_fill.core.patch import ErrorFeatures, Holdout, Sample, rms
 
 LEVEL = 0.9
 FEWEST, MOST = 30, 16_000  # hidden pixels
@@ -15,59 +15,58 @@ FARTHEST = 64  # depth is only seen within a window's halo
 CHANGE = 1.15  # a margin on the size of a change, which varies within it
 # A change in reflectance earns a warning if it may reach this share of the gaps, or this many of their pixels.
 NOTABLE, NOTABLE_SHARE, NOTABLE_PIXELS = 0.015, 0.25, 8000
-BATCH = 4096
+BATCH = 32_768
 
 
 @dataclass(frozen=True)
 class Hidden:
-    """The hidden pixels of all holdouts of one kind."""
+    """A sample of the hidden pixels of all holdouts of one kind."""
 
-    table: np.ndarray
-    depth: np.ndarray
-    scale: np.ndarray
+    features: ErrorFeatures
     fold: np.ndarray
-    errors: np.ndarray  # (pixel, band), in the scene's units; NaN in bands that weren't hidden or aren't written
+    errors: np.ndarray  # (pixel, band), in the scene's units, for the bands that were hidden and are written
     weight: np.ndarray
 
     @staticmethod
     def of(holdouts: Sequence[Holdout], sample: Sample, units: np.ndarray) -> "Hidden":
-        step = 1 + sum(np.count_nonzero(holdout.hidden) for holdout in holdouts) // MOST
-        columns = []
-        for holdout in holdouts:
-            cues = holdout.cues
-            rows = np.flatnonzero(holdout.hidden[cues.pixels])[::step]
-            errors = holdout.errors[::step] * np.where(np.array(cues.given) | (units == 0), np.nan, units)
-            columns.append(
-                (cues.table[:, rows].T, cues.depth[rows], cues.scale[rows], np.full(len(rows), holdout.fold), errors)
-            )
-        table, depth, scale, fold, errors = map(np.concatenate, zip(*columns, strict=True))
-        return Hidden(table.T.copy(), depth, scale, fold, errors, sample.depth_weights(depth))
-
-    @property
-    def size(self) -> np.ndarray:
-        return np.sqrt(np.nanmean(np.square(self.errors), axis=1))
+        rows = slice(None, None, 1 + sum(np.count_nonzero(holdout.hidden) for holdout in holdouts) // MOST)
+        parts = [holdout.hidden_features.rows(rows) for holdout in holdouts]
+        named = {name: np.concatenate([part.named[name] for part in parts]) for name in parts[0].named}
+        pixels, depth, change, scale = map(
+            np.concatenate, zip(*((p.pixels, p.depth, p.change, p.scale) for p in parts), strict=True)
+        )
+        fold = np.repeat([holdout.fold for holdout in holdouts], [len(part.depth) for part in parts])
+        scored = ~np.array(parts[0].given) & (units > 0)
+        errors = np.concatenate([holdout.errors[rows, scored] for holdout in holdouts]) * units[scored]
+        return Hidden(
+            ErrorFeatures(parts[0].given, pixels, named, depth, change, scale),
+            fold,
+            errors,
+            sample.depth_weights(depth),
+        )
 
 
 @dataclass(frozen=True)
 class Bound:
-    """Log-linear in the cues, with one slope by the gap's edge and another deep inside."""
+    """Log-linear in the error features, with one slope by the gap's edge and another deep inside."""
 
-    low: np.ndarray
-    high: np.ndarray
+    ranges: dict[str, tuple[float, float]]  # beyond which a feature counts no further
     deepest: float
-    weights: np.ndarray
-    offset: float
+    weights: Sequence[float] = ()  # of the terms
+    offset: float = 0.0
 
-    def __call__(self, table: np.ndarray, depth: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        parts = [slice(start, start + BATCH) for start in range(0, len(depth), BATCH)]
-        logarithm = np.concatenate([self.weights @ self.design(table[:, part], depth[part]) for part in parts])
-        beyond = np.maximum(np.minimum(depth, FARTHEST) / np.float32(self.deepest), 1)
-        return np.exp(logarithm + np.float32(self.offset) + np.float32(GROWTH) * np.log(beyond)) * scale
+    def __call__(self, features: ErrorFeatures) -> np.ndarray:
+        logarithm = GROWTH * np.log(features.depth.clip(self.deepest, FARTHEST) / self.deepest) + self.offset
+        for weight, term in zip(self.weights, self.terms(features), strict=True):
+            logarithm += weight * term
+        return np.exp(logarithm) * features.scale
 
-    def design(self, table: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        near = 1 / np.minimum(depth, np.float32(self.deepest))[None]
-        cues = np.minimum(np.maximum(table, self.low), self.high) - (self.low + self.high) / 2
-        return np.concatenate([cues, cues * np.sqrt(near), near, np.sqrt(near)])
+    def terms(self, features: ErrorFeatures) -> Iterator[np.ndarray]:
+        near = 1 / np.sqrt(features.depth.clip(1, self.deepest))
+        yield from (near, near * near)
+        for name, (low, high) in self.ranges.items():
+            centred = features.named[name].clip(low, high) - (low + high) / 2
+            yield from (centred, centred * near)
 
 
 @dataclass(frozen=True)
@@ -78,20 +77,24 @@ class ErrorModel:
     checked: tuple[bool, ...]  # the kind of gap that the self-check stands for: the one that lacks the most bands
     usual: float  # the RMS bound of its hidden pixels
 
-    def rate(self, cues: Sequence[ErrorFeatures]) -> tuple[np.ndarray, np.ndarray]:
+    def rate(self, features: Sequence[ErrorFeatures], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """(y, x) each: error90 in the scene's units; and for the checked kind, the bound over the usual one."""
-        error, difficulty = np.full((2, *cues[0].pixels.shape), np.nan, np.float32)
-        for part in cues:
-            if bound := self.bounds.get(part.given):
-                calibrated = bound(part.table, part.depth, part.scale)
-                error[part.pixels] = np.hypot(calibrated, CHANGE * self.unit * part.change)
+        error, difficulty = np.full((2, *shape), np.nan, np.float32)
+        for whole in (part for part in features if part.given in self.bounds):
+            for start in range(0, len(whole.pixels), BATCH):
+                part = whole.rows(slice(start, start + BATCH))
+                calibrated = self.bounds[part.given](part)
+                error.put(part.pixels, np.sqrt(calibrated**2 + (CHANGE * self.unit * part.change) ** 2))
                 if part.given == self.checked:
-                    difficulty[part.pixels] = calibrated / self.usual
+                    difficulty.put(part.pixels, calibrated / self.usual)
         return error, difficulty
 
 
 def by_kind(holdouts: Sequence[Holdout]) -> dict[tuple[bool, ...], list[Holdout]]:
-    return {r.cues.given: [other for other in holdouts if other.cues.given == r.cues.given] for r in holdouts}
+    kinds: dict[tuple[bool, ...], list[Holdout]] = {}
+    for holdout in holdouts:
+        kinds.setdefault(holdout.error_features.given, []).append(holdout)
+    return kinds
 
 
 def calibrate(holdouts: Sequence[Holdout], sample: Sample, units: np.ndarray) -> ErrorModel | None:
@@ -99,53 +102,46 @@ def calibrate(holdouts: Sequence[Holdout], sample: Sample, units: np.ndarray) ->
     bounds, usual = {}, {}
     for given, some in by_kind(holdouts).items():
         hidden = Hidden.of(some, sample, units)
-        if len(hidden.depth) >= FEWEST and units[~np.array(given)].any():
+        if len(hidden.errors) >= FEWEST and hidden.errors.size:
             bounds[given] = _fit(hidden)
-            usual[given] = _rms(bounds[given](hidden.table, hidden.depth, hidden.scale)) + 1e-12
+            usual[given] = float(rms(bounds[given](hidden.features))) + 1e-12
     if not bounds:
         return None
     checked = min(bounds, key=sum)
-    return ErrorModel(bounds, _rms(units[units > 0]), _change_touches_gap(holdouts), checked, usual[checked])
+    return ErrorModel(bounds, float(rms(units[units > 0])), _change_touches_gap(holdouts), checked, usual[checked])
 
 
 def quantile(values: np.ndarray, weight: np.ndarray) -> float:
     return float(np.quantile(values, LEVEL, weights=weight, method="inverted_cdf"))
 
 
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.square(values, dtype=float).mean()))
-
-
 def _fit(hidden: Hidden) -> Bound:
-    low, high = hidden.table.min(axis=1, keepdims=True), hidden.table.max(axis=1, keepdims=True)
-    bound = Bound(
-        low - 0.2 * (high - low),
-        high + 0.2 * (high - low),
-        float(min(np.quantile(hidden.depth, 0.95), FARTHEST)),
-        low,
-        0,
-    )
-    size = hidden.size / hidden.scale
+    features = hidden.features
+    ends = {name: (float(values.min()), float(values.max())) for name, values in features.named.items()}
+    ranges = {name: (low - 0.2 * (high - low), high + 0.2 * (high - low)) for name, (low, high) in ends.items()}
+    bound = Bound(ranges, float(np.clip(np.quantile(features.depth, 0.95), 1, FARTHEST)))
+    size = rms(hidden.errors.T) / features.scale
     target = np.log(size + 0.1 * np.median(size) + 1e-12)
-    design = bound.design(hidden.table, hidden.depth).T.astype(float)
-    mean, spread = design.mean(axis=0), design.std(axis=0) + 1e-3
-    design, weight = (design - mean) / spread, np.sqrt(hidden.weight) + 0.3
+    design = np.array(list(bound.terms(features)), float)
+    mean, spread = design.mean(axis=1), design.std(axis=1) + 1e-3
+    design, weight = (design - mean[:, None]) / spread[:, None], np.sqrt(hidden.weight) + 0.3
+    table = np.vstack([design, target - target.mean()]) * np.sqrt(weight)
 
-    def solve(rows: np.ndarray) -> np.ndarray:
-        weighted = design[rows].T * weight[rows]
-        moments = weighted @ design[rows] + (PENALTY * weight[rows].sum() + 20) * np.eye(len(mean))
-        return np.linalg.solve(moments, weighted @ (target[rows] - target.mean()))
+    def solve(moments: np.ndarray, total: float) -> np.ndarray:
+        return np.linalg.solve(moments[:-1, :-1] + (PENALTY * total + 20) * np.eye(len(mean)), moments[:-1, -1])
 
     # The level is set on each fold by a fit to the others, or it would flatter itself.
-    unseen = np.zeros(len(target))
+    moments, unseen = table @ table.T, np.zeros(len(target))
     for fold in np.unique(hidden.fold):
-        unseen[hidden.fold == fold] = design[hidden.fold == fold] @ solve(hidden.fold != fold)
-    weights = solve(np.ones(len(target), bool)) / spread
+        rows = hidden.fold == fold
+        own = table.compress(rows, axis=1)
+        unseen[rows] = solve(moments - own @ own.T, weight[~rows].sum()) @ design.compress(rows, axis=1)
+    weights = solve(moments, weight.sum()) / spread
     offset = quantile(np.log(size + 1e-12) - unseen, hidden.weight) - mean @ weights
-    return Bound(bound.low, bound.high, bound.deepest, weights.astype(np.float32), float(offset))
+    return replace(bound, weights=weights.tolist(), offset=float(offset))
 
 
 def _change_touches_gap(holdouts: Sequence[Holdout]) -> bool:
-    change = np.concatenate([r.cues.change[~r.hidden[r.cues.pixels]] for r in holdouts])
+    change = np.concatenate([h.error_features.change[~h.hidden.take(h.error_features.pixels)] for h in holdouts])
     folds = len({holdout.fold for holdout in holdouts})
     return np.count_nonzero(change > NOTABLE) > np.clip(NOTABLE_SHARE * len(change), 50 * folds, NOTABLE_PIXELS * folds)

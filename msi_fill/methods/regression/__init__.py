@@ -12,6 +12,7 @@ from msi_fill.methods.regression import model, network
 @dataclass(frozen=True)
 class Linear(Method):
     folds = 2
+    interpolates = True
 
     def learn(self, sample: Sample, context: Context) -> Learned:
         return model.learn(sample, None, context)
@@ -24,6 +25,7 @@ class Internal(Method):
     rate: float = field(default=0.008, metadata={"help": "Peak learning rate."})
 
     folds = 4
+    interpolates = True
 
     def __post_init__(self) -> None:
         if min(self.steps, self.width) < 1 or not self.rate > 0:

@@ -1,130 +1,173 @@
 """What the predictors see of the guides at each pixel: their values, their detail and their neighbours."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import Patch, bounds
-from msi_fill.methods.regression.gaussian import Gaussian
-from msi_fill.methods.regression.guides import bands_of, completed, joint_statistics
-from msi_fill.methods.regression.selection import predicting
+from msi_fill.core.patch import bounds
 from msi_fill.methods.regression.spread import Links
-from msi_fill.methods.regression.tuning import Tuning
 
-TILE, MARGIN = 128, 8  # features are made tile by tile, which stays in the cache and skips clear ground
+TILE, MARGIN = 128, 8  # features are made tile by tile, which skips clear ground
+BATCH = 2048  # pixels at a time, to stay in the cache
+MOST_VALUES = 48  # more channels than this give way to their principal components
 DETAILS, EDGED = 16, 4  # principal components whose detail is a feature, and whose edges stop the spreading
 AROUND = [(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1) if row or column]
 DARK = 0.03  # added before a logarithm
+EMPHASIS = {"tone": 1.0, "value": 0.3, "fine": 0.5, "broad": 0.5, "neighbour": 0.4}
 
 
 @dataclass(frozen=True)
-class Tile:
-    window: Window
-    wanted: np.ndarray  # (y, x)
-    features: np.ndarray  # (feature, pixel), for all the window's pixels
+class Tuning:
+    """What differs between predicting from a few dates, from a series, and from some of the pixel's own bands."""
+
+    tones: int  # principal components of the logarithms
+    neighboured: int  # principal components whose eight neighbours are features
+    noise: float  # added to a network's inputs in training
+    discount: float  # the share of a square's mean error that a network is forgiven
+    baseline: bool = False  # the first guide is an estimate of the scene, and the predictors correct it
+
+
+FROM_OTHER_DATES = Tuning(tones=12, neighboured=4, noise=0.05, discount=0.8)
+FROM_SERIES = Tuning(tones=16, neighboured=4, noise=0.05, discount=0.8, baseline=True)
+# Own bands show the day's haze and harvests, so finer and wider patterns in them can be believed.
+FROM_OWN_BANDS = Tuning(tones=16, neighboured=8, noise=0.015, discount=0.6)
+
+
+class Batch(NamedTuple):
+    pixels: np.ndarray  # flat indexes
+    inputs: np.ndarray  # (feature, pixel)
+    baseline: np.ndarray | float  # (band, pixel), or 0
 
 
 @dataclass(frozen=True)
 class Features:
+    """Made from the guides' completed (channel, y, x) layers."""
+
     tuning: Tuning
-    joint: Gaussian | None  # None without guides
-    chosen: list[int]  # the guides that predict
-    axes: np.ndarray  # principal axes of the values
+    baseline: int  # how many of the first channels are the baseline
+    axes: np.ndarray  # (component, channel): principal axes of the values
     tone_axes: np.ndarray  # and of their logarithms
     centre: np.ndarray
     scale: np.ndarray
+    emphasis: np.ndarray  # each feature's standard deviation once scaled: less for minor components, being noisy
     typical_step: float  # squared difference in tone between neighbours
 
     @staticmethod
-    def fit(patches: Sequence[Patch], tuning: Tuning) -> "Features":
-        nothing = np.zeros(0, np.float32)
-        if not patches[0].guides:
-            return Features(tuning, None, [], nothing, nothing, nothing, nothing, 1.0)
-        joint = joint_statistics([patch.guides for patch in patches])
-        chosen = predicting(patches, joint, tuning.own_guides)
-        parts = [np.r_[bands_of(patches[0].guides, index)] for index in chosen]
-        bands, ranks = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
-        covariance = joint.covariance[np.ix_(bands, bands)]
-        slope = 1 / (np.abs(joint.mean[bands]) + DARK)
-        axes, tone_axes = (
-            _principal(covariance, ranks, DETAILS),
-            _principal(covariance * np.outer(slope, slope), ranks, tuning.tones),
-        )
-        raw = Features(tuning, joint, chosen, axes, tone_axes, nothing, nothing, 1.0)
+    def fit(guides: Sequence[np.ndarray], sizes: Sequence[int], tuning: Tuning) -> "Features":
+        """From some patches' layers, in which each guide has so many bands."""
+        nothing = np.zeros((0, 0), np.float32)
+        if not sizes:
+            return Features(tuning, 0, nothing, nothing, nothing.ravel(), nothing.ravel(), nothing.ravel(), 1.0)
+        step = 1 + int(np.sqrt(sum(layers[0].size for layers in guides) / 8000))
+        values = np.concatenate([layers[:, ::step, ::step].reshape(len(layers), -1) for layers in guides], axis=1)
+        mean, ranks = values.mean(axis=1), np.repeat(np.arange(len(sizes)), sizes)
+        values = values - mean[:, None]
+        covariance, slope = (values @ values.T).astype(float), 1 / (np.abs(mean) + DARK)
+        axes = _principal(covariance, ranks, MOST_VALUES if len(mean) > MOST_VALUES else DETAILS)
+        tone_axes = _principal(covariance * np.outer(slope, slope), ranks, tuning.tones)
+        raw = Features(tuning, sizes[0] * tuning.baseline, axes, tone_axes, nothing, nothing, nothing, 1.0)
         tables, steps = [], []
-        for patch in patches[:: 1 + len(patches) // 16]:
-            guides, whole = raw.guides(patch), Window(0, 0, *patch.window.shape)
-            squares = whole.tiles(TILE // 2)
-            for window in squares[:: 1 + 2 * (len(squares) * min(len(patches), 16) // 16)]:
-                found, tone = raw._describe(guides, window)
-                tables.append(found[:, ::5])
-                steps.append(_steps(tone)[0][::3].ravel())
-        table, step = np.concatenate(tables, axis=1), np.concatenate(steps)
-        spread = table.std(axis=1)
-        typical = float(np.median(step[step > 0])) if step.any() else 1.0
-        return replace(raw, centre=table.mean(axis=1), scale=1 / np.maximum(spread, 2e-4), typical_step=typical)
+        for layers in guides[:: 1 + len(guides) // 16]:
+            squares = Window(0, 0, *layers.shape[1:]).tiles(TILE // 2)
+            for window in squares[:: 1 + 2 * (len(squares) * min(len(guides), 16) // 16)]:
+                planes = raw._planes(layers, window)
+                tables.append(raw._gather(planes, _inner(np.ones(window.shape, bool))[::5]))
+                steps.append(_steps(planes["tone"])[0][::3].ravel())
+        table, step_sizes = np.concatenate(tables, axis=1), np.concatenate(steps)
+        deviation, emphasis = np.maximum(table.std(axis=1), 2e-4), np.zeros(len(table), np.float32)
+        for kind, part in raw.kinds.items():
+            emphasis[part] = EMPHASIS[kind] * (deviation[part] / deviation[part].max()) ** 0.3
+        typical = float(np.median(step_sizes[step_sizes > 0])) if step_sizes.any() else 1.0
+        centre, scale = table.mean(axis=1), emphasis / deviation
+        return replace(raw, centre=centre, scale=scale, emphasis=emphasis, typical_step=typical)
 
-    @property
+    @cached_property
     def kinds(self) -> dict[str, slice]:
         """Where each kind of feature lies among them."""
-        if self.joint is None:
-            return dict.fromkeys(("tone", "value", "fine", "broad", "neighbour"), slice(0))
-        (bands, details), tones = self.axes.shape, self.tone_axes.shape[1]
-        sizes = {"tone": tones, "value": bands, "fine": details, "broad": details}
-        sizes["neighbour"] = len(AROUND) * min(details, self.tuning.neighboured)
-        ends = np.cumsum(list(sizes.values()))
-        return {name: slice(int(end) - size, int(end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+        details = min(len(self.axes), DETAILS)
+        sizes = {"tone": len(self.tone_axes), "value": min(self.axes.shape[1], MOST_VALUES)}
+        sizes |= {"fine": details, "broad": details, "neighbour": len(AROUND) * min(details, self.tuning.neighboured)}
+        ends = np.cumsum(list(sizes.values())).tolist()
+        return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
-    def guides(self, patch: Patch) -> list[np.ndarray]:
-        return completed(patch.guides, self.joint, self.chosen) if self.joint else []
-
-    def tiles(self, patch: Patch, wanted: np.ndarray, links: Links) -> Iterator[Tile]:
-        """Standardised features of the wanted pixels. Around them, `links` is weakened where the guides have edges."""
-        guides = self.guides(patch)
+    def batches(self, layers: np.ndarray, wanted: np.ndarray, links: Links) -> Iterator[Batch]:
+        """Scaled features of the wanted pixels. Around them, `links` is weakened where the guides have edges."""
         for square in Window(0, 0, *wanted.shape).tiles(TILE):
             window = bounds(wanted[square.within()]).moved(square.top, square.left)
             if window.is_empty:
                 continue
-            if not guides:
-                yield Tile(window, wanted[window.within()], np.zeros((0, math.prod(window.shape)), np.float32))
+            rows, columns = np.nonzero(wanted[window.within()])
+            pixels = (rows + window.top) * wanted.shape[1] + columns + window.left
+            if not len(layers):
+                yield Batch(pixels, np.zeros((0, len(pixels)), np.float32), 0.0)
                 continue
-            features, tone = self._describe(guides, window)
-            for weights, step in zip((links.right, links.down), _steps(tone), strict=True):
+            planes, inner = self._planes(layers, window), _inner(wanted[window.within()])
+            for weights, step in zip((links.right, links.down), _steps(planes["tone"]), strict=True):
+                ease = 1 / (1 + step / np.float32(self.typical_step))
                 part = weights[window.within()]
-                ease = 1 / (1 + step[: part.shape[0], : part.shape[1]] / np.float32(self.typical_step))
-                part[:] = ease * np.sqrt(ease) + np.float32(0.004)
-            features -= self.centre[:, None]
-            features *= self.scale[:, None]
-            yield Tile(window, wanted[window.within()], features)
+                np.copyto(part, ease * np.sqrt(ease) + np.float32(0.004), where=part > 0)
+            for start in range(0, len(pixels), BATCH):
+                at = inner[start : start + BATCH]
+                inputs = self._gather(planes, at)
+                inputs -= self.centre[:, None]
+                inputs *= self.scale[:, None]
+                baseline = _flat(planes["guides"][: self.baseline]).take(at, axis=1) if self.baseline else 0.0
+                yield Batch(pixels[start : start + BATCH], inputs, baseline)
 
-    def _describe(self, guides: list[np.ndarray], window: Window) -> tuple[np.ndarray, np.ndarray]:
-        """Raw features, and the smoothed tone of the window with one more row and column."""
+    def describe(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Error features: how unusual and how rough the ground is, and what kind it is."""
+        if not len(inputs):
+            return {}
+        found = {}
+        for kind in ("tone", "broad", "neighbour"):
+            part = inputs[self.kinds[kind]]
+            found[kind] = 0.5 * np.log(self.emphasis[self.kinds[kind]] ** -2 / len(part) @ np.square(part) + 0.05)
+        tones = inputs[self.kinds["tone"]][:4]
+        tones = (tones / self.emphasis[: len(tones), None]).clip(-3, 3)
+        return found | {f"tone {number}": tone for number, tone in enumerate(tones)}
+
+    def _planes(self, layers: np.ndarray, window: Window) -> dict[str, np.ndarray]:
+        """The images that features are read from, over the window and its margin."""
         outer = window.grown(MARGIN)
-        inside = outer.clipped(Window(0, 0, *guides[0].shape[1:]))
-        values = np.concatenate([guide[:, *inside.within()] for guide in guides])
-        if inside != outer:
-            values = np.pad(values, [(0, 0), *inside.margins(outer)], "edge")
-        kinds, core = self.kinds, (slice(None), *window.within(outer))
-        features = np.empty((kinds["neighbour"].stop, *window.shape), np.float32)
-        features[kinds["value"]] = values[core]
+        inside = outer.clipped(Window(0, 0, *layers.shape[1:]))
+        values = np.pad(layers[:, *inside.within()], [(0, 0), *inside.margins(outer)], "edge")
+        components = (self.axes @ _flat(values)).reshape(-1, *outer.shape)
+        logarithms = np.maximum(_flat(values), np.zeros(values[0].size, np.float32))
+        logarithms += np.float32(DARK)
+        details = components[:DETAILS]
+        return {
+            "guides": values,
+            "tone": (self.tone_axes @ np.log(logarithms, out=logarithms)).reshape(-1, *outer.shape),
+            "value": components if len(values) > MOST_VALUES else values,
+            "fine": details - _blurred(details, 5, 1),
+            "broad": details - _blurred(details, 15, 3),
+            "neighbour": details[: self.tuning.neighboured],
+        }
 
-        components = np.tensordot(self.axes, values, (0, 0))
-        np.subtract(components[core], _blurred(components, 5, 1)[core], out=features[kinds["fine"]])
-        np.subtract(components[core], _blurred(components, 15, 3)[core], out=features[kinds["broad"]])
-        leading = components[: self.tuning.neighboured]
-        for step, out in zip(AROUND, np.split(features[kinds["neighbour"]], len(AROUND)), strict=True):
-            np.subtract(leading[:, *window.moved(*step).within(outer)], leading[core], out=out)
+    def _gather(self, planes: dict[str, np.ndarray], at: np.ndarray) -> np.ndarray:
+        """(feature, pixel), unscaled, at flat indexes into the planes."""
+        inputs = np.empty((self.kinds["neighbour"].stop, len(at)), np.float32)
+        for kind in ("tone", "value", "fine", "broad"):
+            _flat(planes[kind]).take(at, axis=1, out=inputs[self.kinds[kind]], mode="clip")
+        leading = _flat(planes["neighbour"])
+        around = inputs[self.kinds["neighbour"]].reshape(len(leading), len(AROUND), len(at))
+        leading.take(at + np.dot(AROUND, [[planes["neighbour"].shape[2]], [1]]), axis=1, out=around, mode="clip")
+        around -= leading.take(at, axis=1)[:, None]
+        return inputs
 
-        np.maximum(values, 0, out=values)
-        values += np.float32(DARK)
-        tone = np.tensordot(self.tone_axes, np.log(values, out=values), (0, 0))
-        features[kinds["tone"]] = tone[core]
-        smooth = _blurred(tone[:EDGED], 3, 0.6)[:, MARGIN : 1 - MARGIN, MARGIN : 1 - MARGIN]
-        return features.reshape(len(features), -1), smooth
+
+def _flat(layers: np.ndarray) -> np.ndarray:
+    return layers.reshape(len(layers), -1)
+
+
+def _inner(wanted: np.ndarray) -> np.ndarray:
+    """The flat indexes of a window's pixels, in an image that has a margin too."""
+    return np.flatnonzero(np.pad(wanted, MARGIN))
 
 
 def _blurred(layers: np.ndarray, size: int, sigma: float) -> np.ndarray:
@@ -137,9 +180,11 @@ def _principal(covariance: np.ndarray, ranks: np.ndarray, count: int) -> np.ndar
     variance = np.bincount(ranks, covariance.diagonal()) + 1e-12
     weight = np.sqrt(variance[0] / variance[ranks] / (1 + ranks))
     axes = np.linalg.eigh(covariance * np.outer(weight, weight))[1][:, ::-1][:, :count]
-    return (weight[:, None] * axes).astype(np.float32)
+    return (weight * axes.T).astype(np.float32)
 
 
 def _steps(tone: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The squared change in tone from each pixel inside the margin to the next on its right, and below."""
+    tone = _blurred(tone[:EDGED], 3, 0.6)[:, MARGIN : 1 - MARGIN, MARGIN : 1 - MARGIN]
     right, down = tone[:, :-1, 1:] - tone[:, :-1, :-1], tone[:, 1:, :-1] - tone[:, :-1, :-1]
     return np.square(right).sum(axis=0), np.square(down).sum(axis=0)

@@ -1,108 +1,188 @@
-"""The model of `linear` and `internal`: a filler for whole pixels, and others for common patterns of known bands."""
+"""The models of `linear` and `internal`: one for a date that shows some ground, and one for a date that shows none."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 
-from msi_fill.core.patch import ErrorFeatures, Holdout, Image, Patch, Sample
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import FEWEST_FOR_SERIES, ErrorFeatures, Holdout, Image, Patch, Sample, rms
 from msi_fill.methods.base import Context, Estimate, Learned, Model
-from msi_fill.methods.regression import lattice
-from msi_fill.methods.regression.filler import Filler, Guess
-from msi_fill.methods.regression.fitting import Trainer, fit
-from msi_fill.methods.regression.gaussian import Gaussian
-from msi_fill.methods.regression.guides import completed, joint_statistics
-from msi_fill.methods.regression.tuning import FROM_OTHER_DATES, FROM_OWN_BANDS
+from msi_fill.methods.regression import change
+from msi_fill.methods.regression.features import FROM_OTHER_DATES, FROM_OWN_BANDS, FROM_SERIES
+from msi_fill.methods.regression.guides import FewGuides, SeriesGuides, completed, joint_statistics
+from msi_fill.methods.regression.predictor import Prediction, Predictor, Trainer, fit
+from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 
-FEWEST_COMPLETE = 200
-
-
-@dataclass(frozen=True)
-class Specialist:
-    """Fills the pixels that have the `given` bands, which serve it as the best guide."""
-
-    given: np.ndarray
-    filler: Filler
-    residuals: Gaussian
-    unguided: float  # the scene's variance over the residual's: what a pixel loses when no guide sees it
-
-    def finish(self, view: Patch, guess: Guess, pixels: np.ndarray) -> ErrorFeatures:
-        """Improve the guess at `pixels` by the bands that they have, and give their cues."""
-        rows = pixels[~view.scene.seen]
-        rows = slice(None) if rows.all() else rows
-        variance = np.ones(np.count_nonzero(pixels), np.float32)
-        if view.guides and not view.guided.all():
-            variance[~view.guided[pixels]] = self.unguided
-        partial = pixels & view.scene.glimpsed
-        if partial.any():
-            # A pixel's known bands show its residual, and bands' residuals go together.
-            known, residual = view.scene.known[:, partial].T, view.scene.values[:, partial] - guess.values[:, partial]
-            guess.values[:, partial] += self.residuals.complete(residual.T, known).T
-            variance[partial[pixels]] *= self.residuals.doubt(known).clip(min=1e-4)
-        kind = tuple(self.given.tolist())
-        return ErrorFeatures(
-            kind, pixels, guess.cues[:, rows], guess.depth[rows], guess.change[rows], np.sqrt(variance)
-        )
-
-    def all_bands(self, guess: Guess, scene: Image) -> np.ndarray:
-        if not self.given.any():
-            return guess.values
-        values = scene.values.copy()
-        values[~self.given] = guess.values
-        return values
+FEWEST_COMPLETE = 200  # pixels that have all their bands
+FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
+LEFT_OUT, LEFT_OUT_SIDE = 8, 64  # dates on which the temporal estimate is tried, and the square that each gives
+OWN_NOISE = 0.05  # of the date that is estimated, in the kernel's units
+STEP_MARGIN = 1.2  # on the size of a conflict, for the bound to cover both sides
 
 
 @dataclass(frozen=True)
-class LearnedModel(Model):
-    specialists: tuple[Specialist, ...]  # those that are given more come first; the last is given nothing
-    blocky: tuple[int, ...]
+class Regression(Model):
+    """Fills each pixel by the predictor that is given the most of its own bands."""
+
+    predictors: dict[tuple[bool, ...], Predictor]  # by the bands given, most first; the last is given none
+    temporal: Temporal | None
+    blocky: list[int]  # bands that were enlarged by repeating pixels, as 20 m and 60 m bands often are
 
     def fill(self, patch: Patch) -> Estimate:
         scene = patch.scene
-        values, waiting, cues = scene.values, ~scene.seen, list[ErrorFeatures]()
-        for specialist in self.specialists:
-            pixels = waiting & scene.known[specialist.given].all(axis=0)
+        values, waiting, described = scene.values, ~scene.seen, list[ErrorFeatures]()
+        for given, predictor in self.predictors.items():
+            pixels = waiting & scene.known[np.array(given)].all(axis=0)
             if pixels.any():
-                view = _as_seen_with(patch, specialist.given)
-                guess = specialist.filler.fill(view)
-                cues.append(specialist.finish(view, guess, pixels))
-                found = specialist.all_bands(guess, scene)
-                values = np.where(pixels, found, values) if len(cues) > 1 else found
+                view = _as_seen_with(patch, given)
+                found, features = _finished(predictor.fill(view), predictor, view.scene, scene, given, pixels)
+                values = np.where(pixels, found, values) if described else found
+                described.append(features)
                 waiting &= ~pixels
-        for band in self.blocky if cues else ():
-            values[band] = lattice.snapped(
-                np.where(scene.known[band], scene.values[band], values[band]), scene.known[band]
-            )
-        return Estimate(values, cues)
+        if not described:
+            return Estimate(values)
+        conflict = step = None
+        if self.temporal and (
+            sides := change.sides(self.temporal, patch, np.where(scene.known, scene.values, values))
+            if self.temporal.has_sides
+            else None
+        ):
+            conflict, step = change.resolve(*sides, scene, values)
+        for band in self.blocky:
+            values[band] = snapped(np.where(scene.known[band], scene.values[band], values[band]), scene.known[band])
+        return Estimate(values, described, conflict=conflict, least_error=None if step is None else STEP_MARGIN * step)
+
+
+@dataclass(frozen=True)
+class Interpolation(Model):
+    """Estimates a date from the others alone, wherever a pixel has a clear view before it and after it."""
+
+    temporal: Temporal
+
+    def fill(self, patch: Patch) -> Estimate:
+        values, features, sides = self.predict(patch)
+        conflict, step = (
+            change.resolve(*sides, patch.scene.hiding(patch.scene.glimpsed), values) if sides else (None, None)
+        )
+        least = None if step is None else STEP_MARGIN * step
+        return Estimate(values, [features], estimated=self.temporal.seen(patch), conflict=conflict, least_error=least)
+
+    def predict(self, patch: Patch) -> tuple[np.ndarray, ErrorFeatures, tuple[change.Side, change.Side] | None]:
+        values, variance, activity = self.temporal.estimate(patch)
+        shape, sides = values.shape[1:], change.sides(self.temporal, patch, values)
+        brightness = rms(values)
+        apart = np.hypot(*(rms(side.values - values) for side in sides)) if sides else 0 * brightness
+        described = {
+            "brightness": np.log(brightness + 0.02),
+            "contrast": np.log(cv2.blur(np.abs(brightness - cv2.blur(brightness, (3, 3))), (3, 3)) + 0.002),
+            "activity": enlarged(np.log(activity), CELL, shape),
+            "disagreement": np.log(apart + 0.005),
+        }
+        scale, ones = enlarged(np.sqrt(variance + OWN_NOISE), CELL, shape).ravel(), np.ones(brightness.size, np.float32)
+        described = {name: layer.ravel() for name, layer in described.items()}
+        return (
+            values,
+            ErrorFeatures((False,) * len(values), np.arange(len(ones)), described, ones, 0 * ones, scale),
+            sides,
+        )
 
 
 def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
+    temporal = Temporal.fit(sample.patches)
+    if temporal and not any(patch.scene.glimpsed.any() for patch in sample.patches):
+        return Learned(
+            Interpolation(temporal), _left_out(temporal, sample.patches, context), used=temporal.contributing()
+        )
     sample = _with_complete_pixels(sample)
     bands = len(sample.overview.scene.values)
-    specialists, holdouts = [], []
-    for pattern in [*sorted(filter(any, sample.patterns), key=sum, reverse=True), (False,) * bands]:
-        given = np.array(pattern)
-        needed = given.any() or sample.other_gaps
+    predictors, holdouts, used = {}, [], set[int]()
+    for given in [*sorted(filter(any, sample.patterns), key=sum, reverse=True), (False,) * bands]:
+        needed, own = any(given) or sample.other_gaps, int(any(given))
         views = [_as_seen_with(patch, given) for patch in sample.patches]
-        overview, folds = _as_seen_with(sample.overview, given), sample.folds if needed else ()
-        viewed = replace(sample, patches=views, overview=overview, folds=folds)
-        found = fit(viewed, FROM_OWN_BANDS if given.any() else FROM_OTHER_DATES, trainer if needed else None, context)
-        specialists.append(specialist := Specialist(given, found.filler, found.residuals, found.unguided))
-        for fold, (masks, guesses) in enumerate(zip(folds, found.guesses, strict=False)):
-            for patch, view, hidden, guess in zip(sample.patches, views, masks, guesses, strict=True):
-                if guess:
-                    hiding = view.with_scene(view.scene.hiding(hidden))
-                    cues = specialist.finish(hiding, guess, ~hiding.scene.seen)
-                    values = np.where(cues.pixels, specialist.all_bands(guess, patch.scene), patch.scene.values)
-                    holdouts.append(Holdout(fold, patch, hidden, values, cues))
+        viewed = replace(
+            sample, patches=views, overview=_as_seen_with(sample.overview, given), folds=sample.folds if needed else ()
+        )
+        guides: FewGuides | SeriesGuides
+        if temporal and len(temporal.dates) >= FEWEST_FOR_SERIES and not own:
+            (guides, layers), tuning = SeriesGuides.fit(views, temporal), FROM_SERIES
+            used |= set(temporal.contributing()) if needed else set()
+        else:
+            guides, tuning = FewGuides.fit(views, own), FROM_OWN_BANDS if own else FROM_OTHER_DATES
+            layers = [guides.layers(view) for view in views]
+        predictors[given], fills = fit(viewed, guides, layers, tuning, trainer if needed else None, context)
+        used |= {index - own for index in _contributing(views, guides.chosen) if needed and index >= own}
+        for fold, (masks, own_fills) in enumerate(zip(viewed.folds, fills, strict=False)):
+            for patch, view, hidden, filled in zip(sample.patches, views, masks, own_fills, strict=True):
+                if filled:
+                    scene = view.scene.hiding(hidden)
+                    values, features = _finished(filled, predictors[given], scene, patch.scene, given, ~scene.seen)
+                    holdouts.append(Holdout(fold, patch, hidden, values, features))
     best = max(sample.patches, key=lambda patch: np.count_nonzero(patch.scene.known)).scene
-    blocky = tuple(band for band in range(bands) if lattice.is_blocky(best.values[band], best.known[band]))
-    return Learned(LearnedModel(tuple(specialists), blocky), holdouts)
+    blocky = [band for band in range(bands) if is_blocky(best.values[band], best.known[band])]
+    return Learned(Regression(predictors, temporal, blocky), holdouts, used=sorted(used))
 
 
-def _as_seen_with(patch: Patch, given: np.ndarray) -> Patch:
-    if not given.any():
+def _contributing(patches: Sequence[Patch], chosen: Sequence[int]) -> list[int]:
+    """The guides that predict, and those that see gap pixels which none of them sees."""
+    found = list(chosen)
+    for patch in patches:
+        blind = ~np.logical_or.reduce([patch.scene.seen, *(patch.guides[index].seen for index in chosen)])
+        found += [index for index, guide in enumerate(patch.guides) if (blind & guide.seen).any()]
+    return found
+
+
+def _left_out(temporal: Temporal, patches: Sequence[Patch], context: Context) -> list[Holdout]:
+    """The estimates of some clear dates near the scene's, each from all the others, on a square of its own."""
+    if len(temporal.dates) < 2:
+        return []
+    days, rng, holdouts = temporal.days, context.rng("left out"), []
+    clean = np.flatnonzero(temporal.spoilt <= np.quantile(temporal.spoilt, 0.6))
+    inner = [place for place in clean if days.min() < days[place] < days.max()]
+    places = sorted(inner if len(inner) > 1 else range(len(days)), key=lambda place: abs(days[place]))[:LEFT_OUT]
+    for turn in range(LEFT_OUT if len(patches) == 1 else 3 * LEFT_OUT):
+        patch, place = patches[rng.integers(len(patches))], places[turn % len(places)]
+        top, left = (rng.integers(max(side - LEFT_OUT_SIDE, 0) + 1) for side in patch.window.shape)
+        square = Window(top, left, top + LEFT_OUT_SIDE, left + LEFT_OUT_SIDE).moved(*patch.window[:2])
+        patch, others = patch.crop(square.clipped(patch.window)), temporal.without(place)
+        truth, views = temporal.views(patch)[place], others.views(patch)
+        if (hidden := truth.seen & np.logical_or.reduce([view.seen for view in views])).any():
+            values, features, _ = Interpolation(others).predict(patch)
+            nearest = tuple(views[index] for index in np.argsort(np.abs(others.days))[:3])
+            holdouts.append(Holdout(place, Patch(truth, nearest, patch.window), hidden, values, features))
+    return holdouts
+
+
+def _finished(
+    filled: Prediction,
+    predictor: Predictor,
+    predicted: Image,
+    scene: Image,
+    given: tuple[bool, ...],
+    pixels: np.ndarray,
+) -> Prediction:
+    """All the bands at `pixels`. `predicted` is the scene without the given bands: those it has show the residual."""
+    values, features = filled[0], filled[1].at(pixels)
+    partial = predicted.glimpsed.take(features.pixels)
+    if partial.any():
+        where = np.divmod(features.pixels[partial], pixels.shape[1])
+        known, residual = predicted.known[:, *where].T, (predicted.values[:, *where] - values[:, *where]).T
+        errors = replace(predictor.residuals, mean=np.zeros(len(values)))
+        values[:, *where] += errors.complete(residual, known).T
+        features.scale[partial] *= np.sqrt(errors.variance_left(known).clip(min=1e-4))
+    if any(given):
+        values, found = scene.values.copy(), values
+        values[~np.array(given)] = found
+    return values, replace(features, given=given)
+
+
+def _as_seen_with(patch: Patch, given: tuple[bool, ...]) -> Patch:
+    """The patch in which the given bands are the best guide to the others."""
+    if not any(given):
         return patch
-    return Patch(patch.scene.select(~given), (patch.scene.select(given), *patch.guides), patch.window)
+    bands = np.array(given)
+    return Patch(patch.scene.select(~bands), (patch.scene.select(bands), *patch.guides), patch.window)
 
 
 def _with_complete_pixels(sample: Sample) -> Sample:
@@ -115,6 +195,30 @@ def _with_complete_pixels(sample: Sample) -> Sample:
 
     def whole(patch: Patch) -> Patch:
         known = np.repeat([patch.scene.glimpsed], len(patch.scene.known), axis=0)
-        return patch.with_scene(Image(completed([patch.scene], joint, [0])[0], known, patch.scene.roles))
+        return patch.with_scene(Image(completed([patch.scene], joint, 0), known, patch.scene.roles))
 
     return replace(sample, patches=list(map(whole, sample.patches)), folds=())
+
+
+def is_blocky(values: np.ndarray, known: np.ndarray) -> bool:
+    return _repeats(values, known).mean() > 0.25 if values.shape[1] > 1 else False
+
+
+def snapped(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """One band with each block at its known value, or else at the mean of its estimates."""
+    rows, columns = (
+        np.flatnonzero(np.append(True, ~_repeats(v, k))) for v, k in ((values.T, known.T), (values, known))
+    )
+    weight = np.where(known, np.float32(1e4), np.float32(1))
+
+    def summed(layer: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(np.add.reduceat(layer, rows, axis=0), columns, axis=1)
+
+    blocks = summed(values * weight) / summed(weight)
+    return blocks.repeat(np.diff(columns, append=values.shape[1]), axis=1).repeat(np.diff(rows, append=len(values)), 0)
+
+
+def _repeats(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Which columns always equal the one before."""
+    both = known[:, 1:] & known[:, :-1]
+    return (both.sum(axis=0) >= FEWEST_PAIRS) & ~(both & (values[:, 1:] != values[:, :-1])).any(axis=0)

@@ -1,60 +1,42 @@
-"""A small perceptron that corrects the ridge, and guesses its own error.
+"""A small perceptron that corrects the ridge, and predicts its own error.
 
 It is written on NumPy: at this size that trains faster than torch starts.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 
+import cv2
 import numpy as np
 
 from msi_fill.errors import FitError
-from msi_fill.methods.regression.examples import Examples
-from msi_fill.methods.regression.features import Features
+from msi_fill.methods.regression.features import Tuning
+from msi_fill.methods.regression.ridge import Examples
 
 SQUARES = 32  # in a batch
 HUBER = 0.7
 DECAY = 0.4
 WARM_UP = 15
 TYPICAL_PIXELS = 30_000  # `steps` is for this many; it grows with the square root
+LIMIT = 4  # on the inputs
+
+Network = list[tuple[np.ndarray, np.ndarray]]  # each layer's (input, output) weights and bias
 
 
-@dataclass(frozen=True)
-class Network:
-    layers: tuple[tuple[np.ndarray, np.ndarray], ...]
-
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """(pixel, band + 1): the last column is the logarithm of the expected error."""
-        return self.activations(inputs)[-1]
-
-    def activations(self, inputs: np.ndarray) -> list[np.ndarray]:
-        found = [inputs]
-        for weights, bias in self.layers:
-            if len(found) > 1:
-                np.maximum(found[-1], 0, out=found[-1])
-            found.append(found[-1] @ weights)
-            found[-1] += bias
-        return found
-
-
-def emphasis(features: Features) -> np.ndarray:
-    """How loudly each standardised feature enters a network: minor components, being mostly noise, more softly."""
-    loudness = np.zeros(len(features.scale), np.float32)
-    for kind, part in features.kinds.items():
-        spread = 1 / features.scale[part]
-        loudness[part] = {"tone": 1.0, "value": 0.3, "neighbour": 0.4}.get(kind, 0.5) * (spread / spread.max()) ** 0.3
-    return loudness
-
-
-def squashed(rows: np.ndarray, loudness: np.ndarray) -> np.ndarray:
-    inputs = rows * loudness
-    return np.clip(inputs, -4, 4, out=inputs)
+def activations(network: Network, inputs: np.ndarray) -> list[np.ndarray]:
+    """From (pixel, feature) inputs. The last is (pixel, band + 1), and ends in the logarithm of the expected error."""
+    found = [inputs]
+    for weights, bias in network:
+        if len(found) > 1:
+            cv2.threshold(found[-1], 0, 0, cv2.THRESH_TOZERO, found[-1])  # several times as fast as np.maximum
+        found.append(found[-1] @ weights)
+        found[-1] += bias
+    return found
 
 
 def train(
     examples: Examples,
     usable: np.ndarray,
-    features: Features,
+    tuning: Tuning,
     targets: np.ndarray,
     rng: np.random.Generator,
     widths: tuple[int, ...],
@@ -62,42 +44,41 @@ def train(
     rate: float,
 ) -> Network:
     """AdamW on a Huber loss, in which a square's shared error counts little."""
-    loudness, tuning = emphasis(features), features.tuning
     steps = max(round(steps * min(np.sqrt(np.count_nonzero(usable) / TYPICAL_PIXELS), 3)), 1)
     unit = np.float32(max(targets[usable][::7].std(), 1e-6))
-    sizes = [len(loudness), *widths, targets.shape[1] + 1]
+    sizes = [examples.inputs.shape[1], *widths, targets.shape[1] + 1]
     shapes = [shape for pair in pairwise(sizes) for shape in (pair, pair[1:])]
     ends = np.cumsum([np.prod(shape) for shape in shapes])
     parameters, gradient, momentum, variance, decaying = np.zeros((5, ends[-1]), np.float32)
 
-    def as_layers(flat: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
+    def as_layers(flat: np.ndarray) -> Network:
         parts = [part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes, strict=True)]
-        return tuple(zip(parts[::2], parts[1::2], strict=True))
+        return list(zip(parts[::2], parts[1::2], strict=True))
 
-    network, gradients = Network(as_layers(parameters)), as_layers(gradient)
-    for weights, _ in network.layers[:-1]:
+    network, gradients = as_layers(parameters), as_layers(gradient)
+    for weights, _ in network[:-1]:
         weights[:] = rng.standard_normal(weights.shape) / np.sqrt(len(weights))
     for weights, _ in as_layers(decaying):
         weights[:] = DECAY
     squares = examples.squares(usable, 2 if len(usable) > 200_000 else 1)
     batch = SQUARES * squares.shape[1]
-    noise = tuning.noise * rng.standard_normal((2 * batch, len(loudness)), np.float32)
+    noise = tuning.noise * rng.standard_normal((2 * batch, sizes[0]), np.float32)
     ones = np.ones(batch, np.float32)
 
     for step in range(1, steps + 1):
         rows = squares[rng.integers(len(squares), size=SQUARES)]
-        inputs = squashed(examples.inputs.take(rows.ravel(), axis=0), loudness)
+        inputs = examples.inputs.take(rows.ravel(), axis=0).clip(-LIMIT, LIMIT)
         inputs += noise[(start := rng.integers(batch)) : start + batch]
-        activations = network.activations(inputs)
-        outputs = activations[-1].reshape(*rows.shape, -1)
+        layers = activations(network, inputs)
+        outputs = layers[-1].reshape(*rows.shape, -1)
         wanted = targets.take(rows, axis=0) / unit
         signal = _loss_gradient(outputs, wanted, usable[rows], tuning.discount).reshape(batch, -1)
         for layer in reversed(range(len(gradients))):
-            np.matmul(activations[layer].T, signal, out=gradients[layer][0])
+            np.matmul(layers[layer].T, signal, out=gradients[layer][0])
             np.matmul(ones, signal, out=gradients[layer][1])
             if layer:
-                signal = signal @ network.layers[layer][0].T
-                signal *= activations[layer] > 0
+                signal = signal @ network[layer][0].T
+                signal *= layers[layer] > 0
         pace = rate * min(step / WARM_UP, 1, 2 * (1 - (step - 1) / steps))
         momentum += 0.1 * (gradient - momentum)
         variance += 0.01 * (gradient * gradient - variance)
@@ -106,7 +87,7 @@ def train(
 
     if not np.isfinite(parameters).all():
         raise FitError("the fit diverged; lower internal.rate")
-    weights, bias = network.layers[-1]
+    weights, bias = network[-1]
     weights[:, :-1] *= unit
     bias[:-1] *= unit
     return network

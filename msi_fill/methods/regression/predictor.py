@@ -1,65 +1,197 @@
-"""A pixel's bands from its features alone: the ridge, corrected by the mean of some networks."""
+"""Filling pixels that lack the same bands: predict them from the guides, then spread the residual in from the edge."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from msi_fill.methods.regression.network import Network, squashed
-from msi_fill.methods.regression.ridge import Ridge
+from msi_fill.core.patch import ErrorFeatures, Patch, Sample, distance_to, grow, rms
+from msi_fill.methods.base import Context
+from msi_fill.methods.regression import change
+from msi_fill.methods.regression.features import BATCH, Batch, Features, Tuning
+from msi_fill.methods.regression.guides import FewGuides, Gaussian, SeriesGuides
+from msi_fill.methods.regression.network import LIMIT, Network, activations
+from msi_fill.methods.regression.ridge import Examples, fit_ridges
+from msi_fill.methods.regression.spread import FINEST, Drift, Links, smoothed, spread
 
-CUES = 8
-BATCH = 1024  # pixels at a time, to stay in the cache
+# Trains a network, given the examples, the usable rows, the tuning, the targets and a generator.
+Trainer = Callable[[Examples, np.ndarray, Tuning, np.ndarray, np.random.Generator], Network]
+Prediction = tuple[np.ndarray, ErrorFeatures]  # (band, y, x) values, of which only the gaps' mean something
 
-
-@dataclass(frozen=True)
-class Member:
-    """A network, and the share of its ridge that it was trained on top of."""
-
-    ridge: Ridge
-    ridge_share: float
-    network: Network
-
-
-@dataclass(frozen=True)
-class Opinions:
-    ridge: np.ndarray  # (band, pixel)
-    correction: np.ndarray  # what the networks add to it
-    cues: np.ndarray  # (cue, pixel)
+EDGE = 2  # pixels of clear ground beside a gap that are predicted, for their residual
+MOMENTUM = 0.9  # how far the residual's slope at the edge carries on
+RIDGE_SHARES = (1.0, 0.6)  # networks differ in how much of the ridge they build on, so their errors do
+FEWEST_TO_TRAIN = 400
+# The shares that count: of the networks' correction, of the drift, and of the spread residual at each depth.
+CORRECTION, DRIFT = 0.95, 0.8
+CARRIED = np.interp(np.arange(65), [8, 24, 64], [1, 0.95, 0.7]).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Predictor:
-    ridge: Ridge
-    members: tuple[Member, ...]
-    loudness: np.ndarray
-    kinds: dict[str, slice]
-    low: np.ndarray  # bounds on the departure from the scene's mean
+    """A ridge regression, corrected by the mean of some networks."""
+
+    guides: FewGuides | SeriesGuides
+    features: Features
+    weights: np.ndarray  # (feature, band)
+    networks: tuple[Network, ...]
+    low: np.ndarray  # (band, 1) bounds on the regression, which runs wild on objects unlike any that it saw
     high: np.ndarray
+    residuals: Gaussian  # of its errors on clear ground. Their mean is added to each prediction.
+    typical_residual: float = 0.0
+    unguided: float = 1.0  # the factor on a pixel's error if no guide sees it
+    drift: Drift | None = None
 
-    def __call__(self, features: np.ndarray, wanted: np.ndarray | None = None) -> Opinions:
-        """From (feature, pixel). The networks skip the pixels that aren't wanted."""
-        ridge = self._bounded(self.ridge(features))
-        learned = np.zeros((len(ridge) + 1, ridge.shape[1]), np.float32)
-        if self.members:
-            pixels = np.arange(ridge.shape[1]) if wanted is None else np.flatnonzero(wanted)
-            for batch in np.array_split(pixels, 1 + len(pixels) // BATCH):
-                inputs = squashed(features.take(batch, axis=1).T, self.loudness)
-                learned[:, batch] = np.mean([member.network(inputs) for member in self.members], axis=0).T
-            weights = np.mean([member.ridge_share * member.ridge.weights for member in self.members], axis=0)
-            learned[:-1] += self._bounded(Ridge(weights, self.ridge.mean)(features)) - ridge
-        return Opinions(ridge, learned[:-1], self._cues(features, learned[-1]))
+    def predict(self, inputs: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """(band, pixel) departures from the baseline, and the networks' own error feature, from (feature, pixel)."""
+        values = self.weights.T @ inputs
+        np.clip(values, self.low, self.high, out=values)
+        values += self.residuals.mean[:, None]
+        if not self.networks:
+            return values, {}
+        inputs = inputs.T.clip(-LIMIT, LIMIT)
+        outputs = sum(activations(network, inputs)[-1] for network in self.networks).T / len(self.networks)
+        values += CORRECTION * outputs[:-1]
+        return values, {"expected error": outputs[-1].copy()}
 
-    def _bounded(self, departure: np.ndarray) -> np.ndarray:
-        np.maximum(departure, self.low[:, None], out=departure)
-        return np.minimum(departure, self.high[:, None], out=departure)
+    def fill(self, patch: Patch) -> Prediction:
+        links, wanted = Links.even(patch.window.shape), grow(~patch.scene.seen, EDGE)
+        return self.fill_from(patch, self.features.batches(self.guides.layers(patch), wanted, links), links)
 
-    def _cues(self, features: np.ndarray, expected_error: np.ndarray) -> np.ndarray:
-        """The networks' own guess, how unusual and how rough the ground is, and what kind it is."""
-        cues = np.zeros((CUES, features.shape[1]), np.float32)
-        cues[0] = expected_error
-        for cue, kind in zip(cues[1:], ("tone", "broad", "neighbour"), strict=False):
-            part = features[self.kinds[kind]]
-            cue[:] = 0.5 * np.log(np.einsum("ij,ij->j", part, part) / max(len(part), 1) + 0.05)
-        tone = features[self.kinds["tone"]][: CUES - 4]
-        np.clip(tone, -3, 3, out=cues[4 : 4 + len(tone)])
-        return cues
+    def fill_from(self, patch: Patch, batches: Iterable[Batch], links: Links) -> Prediction:
+        """The batches cover the gaps and their edge."""
+        known, typical = patch.scene.seen, self.typical_residual
+        values = np.zeros_like(patch.scene.values, order="C") if self.drift is None else self.drift.at(patch.window)
+        flat, bands = values.reshape(len(values), -1), len(values)
+        pixels, predicted, described = self._predict_all(batches, True)
+        for band, found in zip(flat, predicted, strict=True):
+            band[pixels] += found
+
+        edge = np.sort(pixels[known.take(pixels)]).astype(np.int32)
+        where = np.divmod(edge, known.shape[1])
+        residual = (patch.scene.values[:, *where] - flat[:, edge]).T
+        carried = {
+            "misfit": rms(residual.T) - typical,
+            **change.along_edge(
+                residual if self.drift is None else residual + self.drift.near(*where, patch.window), where, typical
+            ),
+        }
+        residual += MOMENTUM * (residual - smoothed(residual, edge, links))
+        inward = spread(np.column_stack([residual, *carried.values()]), edge, known, links, pixels)
+        carried = {name: inward[:, bands + place] for place, name in enumerate(carried)}
+
+        depth = distance_to(known).take(pixels)
+        sizes, brightness = np.empty((2, len(pixels)), np.float32)
+        for start in range(0, len(pixels), 4 * BATCH):
+            part = slice(start, start + 4 * BATCH)
+            found = inward[part, :bands].T.copy()
+            sizes[part] = rms(found)
+            found *= CARRIED.take(depth[part].astype(np.intp), mode="clip")
+            found += flat.take(pixels[part], axis=1)
+            brightness[part] = rms(found)
+            for band, own in zip(flat, found, strict=True):
+                band[pixels[part]] = own
+        described["spread residual"] = np.log(sizes + 0.5 * typical)
+        described["misfit at the edge"] = np.log(np.maximum(carried["misfit"] + typical, 0) + 0.05 * typical)
+        described["brightness"] = np.log(brightness + 0.02)
+        scale = np.where(patch.guided.take(pixels) | (not patch.guides), np.float32(1), np.float32(self.unguided))
+        return values, ErrorFeatures(
+            (False,) * bands, pixels, described, depth, change.under_gap(carried, depth), scale
+        )
+
+    def _predict_all(
+        self, batches: Iterable[Batch], describe: bool
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        pixels, values, described = [], [], []
+        for batch in batches:
+            found, expected = self.predict(batch.inputs)
+            pixels.append(batch.pixels)
+            values.append(found + batch.baseline)
+            described.append(expected | self.features.describe(batch.inputs) if describe else {})
+        joined = {name: np.concatenate([part[name] for part in described]) for name in described[0]}
+        return np.concatenate(pixels), np.concatenate(values, axis=1), joined
+
+    def centred(self, examples: Examples, usable: np.ndarray) -> "Predictor":
+        """With the statistics of its residuals on the usable rows."""
+        rows = _thinned(usable)
+        residual = examples.targets[rows] - self.predict(examples.inputs[rows].T)[0].T
+        mean = residual.mean(axis=0)
+        residual -= mean
+        residuals = Gaussian(self.residuals.mean + mean, (residual.T @ residual).astype(float) / len(rows))
+        variance = (examples.targets[rows] + examples.baselines[rows]).var(axis=0).sum()
+        unguided = max(float(variance / (residuals.covariance.trace() + 1e-12)), 1.0) ** 0.5
+        typical = float(np.median(rms(residual.T))) + 1e-5
+        return replace(self, residuals=residuals, typical_residual=typical, unguided=unguided)
+
+    def with_drift(self, sample: Sample, overview: Sequence[Batch], hidden: Sequence[np.ndarray]) -> "Predictor":
+        if not overview:
+            return self
+        area, scene = sample.overview.window, sample.overview.scene
+        pixels, predicted, _ = self._predict_all(overview, False)
+        residual, known = scene.values.copy(), np.zeros_like(scene.seen)
+        residual.reshape(len(residual), -1)[:, pixels] -= predicted
+        known.ravel()[pixels] = True
+        for patch, mask in zip(sample.patches, hidden, strict=False):
+            rows, columns = np.nonzero(mask)
+            top, left, *_ = patch.window.moved(-area.top, -area.left)
+            known[(rows + top) // sample.cell, (columns + left) // sample.cell] = False
+        return replace(self, drift=Drift.fit(DRIFT * residual, known, area, sample.cell))
+
+
+def fit(
+    sample: Sample,
+    guides: FewGuides | SeriesGuides,
+    layers: Sequence[np.ndarray],
+    tuning: Tuning,
+    trainer: Trainer | None,
+    context: Context,
+) -> tuple[Predictor, list[list[Prediction | None]]]:
+    """The predictor; and for each fold and patch, the fill by one that never saw that fold's child mask."""
+    features = Features.fit(layers, guides.sizes, tuning)
+    examples = Examples.gather(sample.patches, layers, features)
+    folds = [examples.without(hidden) for hidden in sample.folds]
+    ridge, *ridges = fit_ridges(examples, folds, features.emphasis)
+    rows = _thinned(examples.usable)
+    targets, centre = examples.targets[rows], examples.inputs[rows].mean(axis=0)
+    mean, low, high = targets.mean(axis=0), targets.min(axis=0), targets.max(axis=0)
+    low, high = low - (0.5 if tuning.baseline else 0.05) * (high - low), high + 0.5 * (high - low)
+    train = trainer if len(centre) and np.count_nonzero(examples.usable) >= FEWEST_TO_TRAIN else None
+    seen, overview = sample.overview.scene.seen & (sample.overview.guided | (not sample.overview.guides)), []
+    if max(sample.overview.window.shape) > 2 * FINEST:
+        overview = list(features.batches(guides.layers(sample.overview, sample.cell), seen, Links.even(seen.shape)))
+
+    def predictor(
+        weights: np.ndarray, networks: tuple[Network, ...], usable: np.ndarray, hidden: Sequence
+    ) -> Predictor:
+        bias = mean - centre @ weights
+        found = Predictor(
+            guides, features, weights, networks, (low - bias)[:, None], (high - bias)[:, None], Gaussian(bias, bias)
+        )
+        return found.centred(examples, usable).with_drift(sample, overview, hidden)
+
+    def hold_out(fold: int) -> tuple[np.ndarray, tuple[Network, ...], list[Prediction | None]]:
+        usable, hidden, weights = (
+            (folds[fold], sample.folds[fold], ridges[fold]) if folds else (examples.usable, (), ridge)
+        )
+        networks: tuple[Network, ...] = ()
+        if train:
+            share = RIDGE_SHARES[fold % len(RIDGE_SHARES)]
+            left = examples.targets - (examples.inputs @ (share * weights) + (mean - share * centre @ weights))
+            networks = (train(examples, usable, tuning, left, context.rng("network", fold)),)
+            weights = weights * np.float32(1 - CORRECTION * (1 - share))
+        own, fills = predictor(weights, networks, usable, hidden), list[Prediction | None]()
+        for index, mask in enumerate(hidden):
+            patch = sample.patches[index].with_scene(sample.patches[index].scene.hiding(mask))
+            batches = examples.batches(index, grow(~patch.scene.seen, EDGE))
+            fills.append(own.fill_from(patch, batches, examples.links[index]) if mask.any() else None)
+        return weights, networks, fills
+
+    with ThreadPoolExecutor(context.threads) as pool:
+        weights, networks, fills = zip(*pool.map(hold_out, range(max(len(folds), 1))), strict=True)
+    return predictor(np.mean(weights, axis=0) if train else ridge, sum(networks, ()), examples.usable, ()), list(fills)
+
+
+def _thinned(usable: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(usable)
+    return rows[:: 1 + 2 * (len(rows) // 8000)]

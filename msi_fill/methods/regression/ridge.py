@@ -1,38 +1,89 @@
-"""Ridge regression of the scene's bands on the guides' features."""
+"""The sample's clear pixels as one table, grouped in small squares, and the ridge regression on them.
 
-from collections.abc import Sequence
+A residual that a whole square shares is cheap, since spreading carries it into the gap anyway. So the predictors are
+fitted mostly on differences within squares. They then learn what spreading can't supply, and haze or a changed
+field, which lifts a square as a whole, hardly bends them.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from msi_fill.methods.regression.examples import Examples
+from msi_fill.core.patch import Patch
+from msi_fill.methods.regression.features import BATCH, Batch, Features
+from msi_fill.methods.regression.spread import Links
 
+SIDE = 4
+ENOUGH = 50
 SHARED = 0.02  # the weight of what a square's pixels have in common, against 1 for how they differ
 PENALTIES = (1e-4, 4e-4, 1.6e-3, 6.4e-3, 2.5e-2)
 MOST_SQUARES = 16_000
 
 
 @dataclass(frozen=True)
-class Ridge:
-    weights: np.ndarray  # (feature, band)
-    mean: np.ndarray  # of the features
+class Examples:
+    """One row for each pixel of each patch, row by row, and a last one that pads the squares."""
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        """(band, pixel): the departure from the scene's mean."""
-        departure = self.weights.T @ features
-        departure -= (self.mean @ self.weights)[:, None]
-        return departure
+    inputs: np.ndarray
+    baselines: np.ndarray
+    targets: np.ndarray  # the scene less the baseline
+    usable: np.ndarray
+    starts: list[int]  # of the patches
+    links: list[Links]
+
+    @staticmethod
+    def gather(patches: Sequence[Patch], guides: Sequence[np.ndarray], features: Features) -> "Examples":
+        """`guides` holds each patch's guides, completed."""
+        starts = np.cumsum([0, *(patch.scene.seen.size for patch in patches)]).tolist()
+        inputs = np.zeros((starts[-1] + 1, len(features.scale)), np.float32)
+        baselines, targets = np.zeros((2, starts[-1] + 1, len(patches[0].scene.values)), np.float32)
+        clear, guided = np.zeros((2, starts[-1] + 1), bool)
+        links = [Links.even(patch.window.shape) for patch in patches]
+        for patch, layers, own, start, stop in zip(patches, guides, links, starts, starts[1:], strict=False):
+            for batch in features.batches(layers, np.ones(patch.window.shape, bool), own):
+                inputs[start + batch.pixels], baselines[start + batch.pixels] = (
+                    batch.inputs.T,
+                    np.transpose(batch.baseline),
+                )
+            targets[start:stop] = patch.scene.values.reshape(targets.shape[1], -1).T
+            clear[start:stop], guided[start:stop] = patch.scene.seen.ravel(), patch.guided.ravel()
+        targets -= baselines
+        usable = clear & guided if np.count_nonzero(clear & guided) >= ENOUGH else clear
+        return Examples(inputs, baselines, targets, usable, starts, links)
+
+    def batches(self, patch: int, wanted: np.ndarray) -> Iterator[Batch]:
+        everywhere = np.flatnonzero(wanted)
+        for pixels in np.array_split(everywhere, 1 + len(everywhere) // BATCH):
+            yield Batch(
+                pixels, *(table.take(self.starts[patch] + pixels, 0).T for table in (self.inputs, self.baselines))
+            )
+
+    def without(self, hidden: Sequence[np.ndarray]) -> np.ndarray:
+        """The usable rows that a fold leaves to learn from."""
+        return self.usable & ~np.concatenate([*(pixels.ravel() for pixels in hidden), [False]])
+
+    def squares(self, usable: np.ndarray, stride: int) -> np.ndarray:
+        """(square, pixel) rows, with the padding row in place of those that aren't usable."""
+        padding, found = len(usable) - 1, []
+        for start, links in zip(self.starts, self.links, strict=False):
+            shape = links.right.shape
+            rows = np.arange(start, start + shape[0] * shape[1], dtype=np.int32)
+            rows = np.pad(np.where(usable[rows], rows, padding).reshape(shape), (0, SIDE - 1), constant_values=padding)
+            found.append(sliding_window_view(rows, (SIDE, SIDE))[::stride, ::stride].reshape(-1, SIDE * SIDE))
+        squares = np.concatenate(found)
+        return squares[(squares != padding).any(axis=1)]
 
 
-def fit_ridges(examples: Examples, folds: Sequence[np.ndarray]) -> tuple[Ridge, list[Ridge]]:
-    """One ridge on all usable rows and one on each fold's, with the penalty that does best on the withheld ones."""
+def fit_ridges(examples: Examples, folds: Sequence[np.ndarray], emphasis: np.ndarray) -> list[np.ndarray]:
+    """(feature, band) weights from all usable rows, then from each fold's, with the penalty best for the withheld."""
     size = examples.inputs.shape[1]
     step = 1 + np.count_nonzero(examples.usable) // (16 * MOST_SQUARES)
     squares = examples.squares(examples.usable, 4)[::step]
     present = examples.usable[squares]
     table = np.concatenate([examples.inputs.take(squares, axis=0), examples.targets.take(squares, axis=0)], axis=2)
-    mean = table.sum(axis=(0, 1), dtype=float).astype(np.float32) / present.sum()
-    table -= mean
+    table -= table.sum(axis=(0, 1), dtype=float).astype(np.float32) / present.sum()
     table *= present[..., None]
     whole, count = _moments(table, present), present.sum()
     # A square that a child mask touches is withheld whole, so the folds' moments follow by subtraction.
@@ -40,7 +91,7 @@ def fit_ridges(examples: Examples, folds: Sequence[np.ndarray]) -> tuple[Ridge, 
     withheld = [(_moments(table[rows], present[rows]), present[rows].sum()) for rows in touched]
 
     def solve(moments: np.ndarray, pixels: int, penalty: float) -> np.ndarray:
-        damping = (penalty * pixels + 0.02 * size) * np.eye(size)
+        damping = (penalty * pixels + 0.02 * size) * np.diag(np.square(emphasis))
         return np.linalg.solve(moments[:size, :size] + damping, moments[:size, size:])
 
     def loss(penalty: float) -> float:
@@ -52,8 +103,7 @@ def fit_ridges(examples: Examples, folds: Sequence[np.ndarray]) -> tuple[Ridge, 
 
     penalty = min(PENALTIES, key=loss) if withheld else PENALTIES[1]
     fits = [solve(whole - moments, count - pixels, penalty) for moments, pixels in [(0, 0), *withheld]]
-    ridges = [Ridge(weights.astype(np.float32), mean[:size]) for weights in fits]
-    return ridges[0], ridges[1:]
+    return [weights.astype(np.float32) for weights in fits]
 
 
 def _moments(table: np.ndarray, present: np.ndarray) -> np.ndarray:

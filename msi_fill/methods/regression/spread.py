@@ -1,100 +1,117 @@
-"""Carrying values from known pixels into gaps: a screened Laplace equation with a weight on each link.
+"""Carrying a residual from known pixels into gaps: nearby along the guides' edges, and far as a smooth drift.
 
-It is solved coarse to fine for all bands at once. Multigrid libraries take one band at a time, and their set-up
-alone costs more than this whole solve.
+The first is a screened Laplace equation with a weight on each link, solved coarse to fine for all bands at once.
+Multigrid libraries take one band at a time, and their set-up alone costs more than this whole solve.
 """
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
+
+from msi_fill.core.grid import Window
 
 SCREENING = 4e-4  # with typical links, values fade over some 30 pixels
 DIRECT = 1500  # unknowns that are solved exactly
 SWEEPS = 4  # on the finest level; each coarser one has a quarter of the pixels, and gets more
 OVERRELAXATION = 1.45
+CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+FINEST = 64  # pixels: the smallest scale of the drift
+SUPPORT = 0.25  # a neighbourhood of that size counts half when this clear; wider ones hold more pixels
 
 
 @dataclass(frozen=True)
 class Links:
-    """How freely values pass from each pixel to its neighbour: `right` is (y, x - 1), `down` is (y - 1, x)."""
+    """How freely values pass from each (y, x) pixel to its neighbour. The last column and the last row hold 0."""
 
     right: np.ndarray
     down: np.ndarray
 
     @staticmethod
     def even(shape: tuple[int, ...]) -> "Links":
-        rows, columns = shape
-        return Links(np.full((rows, columns - 1), 0.4, np.float32), np.full((rows - 1, columns), 0.4, np.float32))
+        right, down = np.full((2, *shape), 0.4, np.float32)
+        right[:, -1] = down[-1] = 0
+        return Links(right, down)
 
     def among(self, pixels: np.ndarray) -> "Links":
-        return Links(self.right * (pixels[:, 1:] & pixels[:, :-1]), self.down * (pixels[1:] & pixels[:-1]))
+        return Links(self.right * (pixels & np.roll(pixels, -1, 1)), self.down * (pixels & np.roll(pixels, -1, 0)))
 
     def neighbours(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For flat pixel indexes, (n, 4) neighbours and weights. Past the edge: the pixel itself, with no weight."""
-        width = self.down.shape[1]
-        right, down = np.pad(self.right, ((0, 0), (0, 1))).ravel(), np.pad(self.down, ((0, 1), (0, 0))).ravel()
-        # A negative index wraps round to the padding.
-        weights = np.stack([right[at], right[at - 1], down[at], down[at - width]], axis=1)
-        return at[:, None] + np.array([1, -1, width, -width], at.dtype) * (weights > 0), weights
+        """For flat indexes, (5, n) indexes and weights: four neighbours, then the pixel itself with no weight."""
+        width = self.right.shape[1]
+        others = at + np.array([[1], [-1], [width], [-width], [0]], at.dtype)
+        weights = np.zeros(others.shape, np.float32)
+        for row, (links, source) in enumerate([(self.right, 4), (self.right, 1), (self.down, 4), (self.down, 3)]):
+            links.take(others[source], out=weights[row], mode="wrap")  # past the edge, this finds the zeros
+        return others, weights
 
 
-def spread(values: np.ndarray, at: np.ndarray, known: np.ndarray, links: Links) -> np.ndarray:
-    """(gap pixel, channel), row by row, from values `at` sorted flat indexes that include all known pixels by a gap."""
+def spread(values: np.ndarray, at: np.ndarray, known: np.ndarray, links: Links, to: np.ndarray) -> np.ndarray:
+    """(pixel, channel) at the flat indexes `to`, from values `at` sorted ones: all known pixels by a gap, or more."""
     gap = ~known
-    shore = np.flatnonzero(gap & _beside(known)).astype(np.int32)
-    if not len(shore):
-        return np.zeros((np.count_nonzero(gap), values.shape[1]), np.float32)
-    others, weights = links.neighbours(shore)
-    weights *= known.ravel()[others]
+    rim = np.flatnonzero(gap & cv2.dilate(known.view(np.uint8), CROSS).view(bool)).astype(np.int32)
+    if not len(rim):
+        return np.zeros((len(to), values.shape[1]), np.float32)
+    others, weights = links.neighbours(rim)
+    weights *= known.take(others, mode="clip")
     pull = np.zeros(known.shape, np.float32)
-    pull.ravel()[shore] = weights.sum(axis=1)
+    pull.ravel()[rim] = weights.sum(axis=0)
     loads = _matrix(weights, np.searchsorted(at, others).clip(max=len(at) - 1), len(at)) @ values
-    solved, rows = _solve(gap, links.among(gap), pull, gap * np.float32(SCREENING), shore, loads, SWEEPS)
-    return solved.take(rows[gap], axis=0)
+    solved, rows = _solve(gap, links.among(gap), pull, gap * np.float32(SCREENING), rim, loads, SWEEPS)
+    return solved.take(rows.take(to), axis=0)
+
+
+def smoothed(values: np.ndarray, at: np.ndarray, links: Links) -> np.ndarray:
+    """The values at sorted flat indexes, each averaged with those of its neighbours that are among them."""
+    others, weights = links.neighbours(at)
+    rows = np.searchsorted(at, others).clip(max=max(len(at) - 1, 0))
+    weights *= at[rows] == others
+    weights[-1] = 0.1
+    return _matrix(weights / weights.sum(axis=0), rows, len(at)) @ values
 
 
 def _solve(
-    gap: np.ndarray, links: Links, pull: np.ndarray, fade: np.ndarray, shore: np.ndarray, loads: np.ndarray, sweeps: int
+    gap: np.ndarray, links: Links, pull: np.ndarray, fade: np.ndarray, rim: np.ndarray, loads: np.ndarray, sweeps: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The solution, and a map of each gap pixel's row in it. `loads` act on the flat indexes in `shore`."""
-    height, width = gap.shape
-    red = (np.arange(height, dtype=np.uint8)[:, None] + np.arange(width, dtype=np.uint8)) % 2 == 0
-    reds = np.count_nonzero(gap & red)
-    at = np.concatenate([np.flatnonzero(gap & red), np.flatnonzero(gap & ~red)]).astype(np.int32)
+    """The solution, and a map of each gap pixel's row in it. `loads` act on the flat indexes in `rim`."""
+    red = gap.copy()
+    red[::2, 1::2] = red[1::2, ::2] = False
+    reds = np.count_nonzero(red)
+    at = np.concatenate([np.flatnonzero(red), np.flatnonzero(gap & ~red)], dtype=np.int32)
     rows = np.zeros(gap.shape, np.int32)
     rows.ravel()[at] = np.arange(len(at))
     others, weights = links.neighbours(at)
-    others = rows.ravel()[others]
-    diagonal = weights @ np.ones(4, np.float32) + (pull + fade).ravel()[at]
-    loaded = rows.ravel()[shore]
+    others, loaded = rows.take(others, mode="clip"), rows.take(rim)
+    diagonal = weights.sum(axis=0) + (pull + fade).take(at)
 
     if len(at) <= DIRECT:
-        system = sparse.diags_array(diagonal) - _matrix(weights, others, len(at))
+        weights[-1] = -diagonal
         load = np.zeros((len(at), loads.shape[1]))
-        load[loaded] = loads
-        return splu(system.astype(float).tocsc(), permc_spec="MMD_AT_PLUS_A").solve(load).astype(np.float32), rows
+        load[loaded] = -loads
+        system = _matrix(weights.astype(float), others, len(at))
+        system.eliminate_zeros()
+        return splu(system.tocsc(), permc_spec="MMD_AT_PLUS_A").solve(load).astype(np.float32), rows
 
-    def parents(flat: np.ndarray) -> np.ndarray:
-        return flat // width // 2 * ((width + 1) // 2) + flat % width // 2
-
-    # A link that is twice as wide and twice as long conducts the same; the way to the shore grows by less.
-    coarse_shore, merged = np.unique(parents(shore), return_inverse=True)
-    merge = sparse.csr_array((np.full(len(shore), 0.6, np.float32), (merged, np.arange(len(shore)))))
-    coarse_links = Links(_pairs(links.right[:, 1::2], 0) / 2, _pairs(links.down[1::2], 1) / 2)
+    # A link that is twice as wide and twice as long conducts the same; the way to the rim grows by less.
+    coarse_gap, width = _quads(gap), gap.shape[1]
+    coarse_rim, merged = np.unique(rim // width // 2 * coarse_gap.shape[1] + rim % width // 2, return_inverse=True)
+    merge = sparse.csr_array((np.full(len(rim), 0.6, np.float32), (merged, np.arange(len(rim)))))
+    right, down = np.zeros((2, *coarse_gap.shape), np.float32)
+    right[:, : width // 2], down[: len(gap) // 2] = _pairs(links.right[:, 1::2], 0) / 2, _pairs(links.down[1::2], 1) / 2
     coarse, coarse_rows = _solve(
-        _quads(gap), coarse_links, 0.6 * _quads(pull), _quads(fade), coarse_shore, merge @ loads, sweeps + 4
+        coarse_gap, Links(right, down), 0.6 * _quads(pull), _quads(fade), coarse_rim, merge @ loads, sweeps + 4
     )
-    solution = coarse.take(coarse_rows.ravel()[parents(at)], axis=0)
+    solution = coarse.take(coarse_rows.repeat(2, 0).repeat(2, 1)[:, :width].take(at), axis=0)
 
-    # Red-black over-relaxation. A fifth entry in each row keeps the pixel's own share.
+    # Red-black over-relaxation, in which a pixel keeps a share of its own value.
     scale = np.float32(OVERRELAXATION) / diagonal
-    weights = np.column_stack([weights * scale[:, None], np.full(len(at), 1 - OVERRELAXATION, np.float32)])
-    others = np.column_stack([others, np.arange(len(at), dtype=np.int32)])
+    weights *= scale
+    weights[-1] = 1 - OVERRELAXATION
     halves = []
     for half, mine in ((slice(reds), loaded < reds), (slice(reds, None), loaded >= reds)):
-        step = _matrix(weights[half], others[half], len(at))
+        step = _matrix(weights[:, half], others[:, half], len(at))
         halves.append((half, step, loaded[mine], loads[mine] * scale[loaded[mine], None]))
     for _ in range(sweeps):
         for half, step, where, load in halves:
@@ -104,8 +121,9 @@ def _solve(
 
 
 def _matrix(weights: np.ndarray, columns: np.ndarray, width: int) -> sparse.csr_array:
-    starts = np.arange(0, weights.size + 1, weights.shape[1], dtype=np.int32)
-    return sparse.csr_array((weights.ravel(), columns.ravel(), starts), shape=(len(weights), width))
+    """One row for each column of the two arrays."""
+    starts = np.arange(0, weights.size + 1, len(weights), dtype=np.int32)
+    return sparse.csr_array((weights.T.ravel(), columns.T.ravel(), starts), shape=(weights.shape[1], width))
 
 
 def _pairs(layer: np.ndarray, axis: int) -> np.ndarray:
@@ -119,6 +137,49 @@ def _quads(layer: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(_pairs(_pairs(layer, 0), 1))
 
 
-def _beside(pixels: np.ndarray) -> np.ndarray:
-    padded = np.pad(pixels, 1)
-    return padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
+@dataclass(frozen=True)
+class Drift:
+    """The residual's slow change across the scene, such as haze. It reaches the middle of the widest clouds."""
+
+    field: np.ndarray  # (band, row, column)
+    area: Window
+    cell: int
+
+    @staticmethod
+    def fit(residual: np.ndarray, known: np.ndarray, area: Window, cell: int) -> "Drift":
+        """From the overview's (band, row, column) residual: each scale explains what the wider ones have left."""
+        weight = known.astype(np.float32)
+        left = (residual - residual[:, known].mean(axis=1)[:, None, None] if known.any() else residual) * weight
+        while cell < FINEST // 2:
+            left, weight, cell = np.stack([_quads(band) for band in left]) / 4, _quads(weight) / 4, 2 * cell
+        field = np.zeros_like(left)
+        sigmas = [FINEST / cell * 2**power for power in range(6)]
+        for sigma in reversed([sigma for sigma in sigmas if sigma < max(weight.shape) / 2]):
+            support = _blurred(weight + SUPPORT * sigmas[0] / sigma, sigma)
+            for explained, band in zip(field, left, strict=True):
+                explained += _blurred(band - explained * weight, sigma) / support
+        return Drift(field, area, cell)
+
+    def near(self, rows: np.ndarray, columns: np.ndarray, window: Window) -> np.ndarray:
+        """(pixel, band) for some pixels of a window, from the nearest cell."""
+        top, left, *_ = window.moved(-self.area.top, -self.area.left)
+        return self.field[:, (rows + top) // self.cell, (columns + left) // self.cell].T
+
+    def at(self, window: Window) -> np.ndarray:
+        """(band, y, x), by bilinear interpolation."""
+        (rows, down), (columns, across) = (
+            _interpolation(part, self.cell, size)
+            for part, size in zip(window.within(self.area), self.field.shape[1:], strict=True)
+        )
+        return down @ (self.field[:, rows, columns] @ across.T)
+
+
+def _interpolation(pixels: slice, cell: int, size: int) -> tuple[slice, np.ndarray]:
+    """The cells that the pixels draw on, and a (pixel, cell) matrix of weights."""
+    position = np.clip((np.arange(pixels.start, pixels.stop) + 0.5) / cell - 0.5, 0, size - 1)
+    cells = np.arange(int(position[0]), min(int(position[-1]) + 2, size))
+    return slice(cells[0], cells[-1] + 1), np.maximum(1 - np.abs(position[:, None] - cells), 0).astype(np.float32)
+
+
+def _blurred(layer: np.ndarray, sigma: float) -> np.ndarray:
+    return cv2.GaussianBlur(layer, (0, 0), sigma, borderType=cv2.BORDER_CONSTANT)

@@ -16,7 +16,7 @@ from papers_support import ROOT, read, run, script
 import msi_fill
 from msi_fill import cli, methods
 
-FLAT, SCORE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+FLAT, SCORE, BOUNDED = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
 MORE = """
 from pathlib import Path
 
@@ -29,6 +29,15 @@ class Typed(Flat):
     sizes: tuple[int, ...]
     weights: Path | None = field(default=None, metadata={"path": True})
 
+class Nearest(Method, Model):
+    interpolates = True
+
+    def learn(self, sample, context):
+        return Learned(self)
+
+    def fill(self, patch):
+        return Estimate(min(patch.guides, key=lambda guide: abs(guide.days)).values)
+
 class Unfinished(Method):
     pass
 """
@@ -39,7 +48,7 @@ INPUTS = ("scene.tif", "--history", "history.tif", "--mask", "mask.tif", "--no-c
 def flat(tifs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
-    Path("flat.py").write_text(FLAT + MORE)
+    Path("flat.py").write_text(FLAT + BOUNDED + MORE)
     yield
     sys.modules.pop("flat", None)
 
@@ -78,7 +87,7 @@ def test_a_rerun_notices_another_class_and_an_edit():
     assert '"skipped"' in run(cli.command, *INPUTS, "--method", "flat:Linear", "--json")
     for other in ("flat:Flat", "linear"):
         assert "other settings" in run(cli.command, *INPUTS, "--method", other, status=1)
-    Path("flat.py").write_text((FLAT + MORE).replace("np.quantile", "2 * np.quantile"))
+    Path("flat.py").write_text((FLAT + BOUNDED + MORE).replace("np.quantile", "2 * np.quantile"))
     del sys.modules["flat"]
     assert "other settings (linear.class)" in run(cli.command, *INPUTS, "--method", "flat:Linear", status=1)
 
@@ -91,6 +100,21 @@ def test_it_runs_on_workers_that_cannot_import_it(tmp_path, monkeypatch):
         run(cli.command, *INPUTS, "--method", "flat:Flat", "--scheduler", cluster.scheduler_address, "-o", "far.tif")
     run(cli.command, *INPUTS, "--method", "flat:Flat", "-o", "near.tif")
     assert np.array_equal(read("far.tif"), read("near.tif"))
+
+
+def test_holdouts_give_it_error_bounds(place):
+    filled, quality = msi_fill.fill(place.scene, mask=place.mask, method="flat:Bounded", quality=True)
+    errors = np.sqrt(np.square(filled - place.truth.astype(float)).mean(axis=0))
+    assert 0.75 < (errors <= quality.error90)[place.mask].mean() < 0.99
+    assert quality.summary.self_check.rmse > 0
+
+
+def test_it_can_estimate_a_date_between_two(write_tif, place):
+    Path("series").mkdir()
+    for day, values in {"2024-06-01": place.history, "2024-06-21": place.truth}.items():
+        write_tif(f"series/{day}.tif", values)
+    run(cli.command, "series", "--no-clouds", "--at", "2024-06-05", "--method", "flat:Nearest", "-o", "steps/")
+    assert np.array_equal(read(*Path("steps").glob("*filled.tif")), place.history)
 
 
 def test_it_can_be_stage_one(place):

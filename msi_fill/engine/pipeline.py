@@ -114,7 +114,7 @@ def plan(screened: Screened, target: Target, executor: Executor, for_report: boo
 def fill(screened: Screened, plan: Plan, executor: Executor) -> Generator[Filled, None, None]:
     """The target's windows, row by row."""
     request, label = screened.request, f"filling {plan.summary.scene}"
-    at_once = None if request.method.quick else getattr(request.method, "windows_at_once", lambda _: 1)(request.context)
+    at_once = None if request.method.quick else request.method.windows_at_once(request.context)
     return executor.map(fill_window, request.windows, screened.prepared, plan, label=label, at_once=at_once)
 
 
@@ -153,8 +153,13 @@ def _time_notice(request: Request, scene: Scene) -> str | None:
 
 def _summarise(screened: Screened, target: Target, selection: Selection, fitted: Fitted) -> Summary:
     request, dates = screened.request, screened.prepared.dates
-    date, guides = dates[selection.date], [dates[guide.date] for guide in selection.guides]
-    dropped, warnings = dict(selection.dropped), _warnings(request, date, guides, selection, fitted)
+    date, used = dates[selection.date], [selection.guides[place] for place in fitted.used]
+    if fitted.model is None and not (selection.in_series or fitted.refusal):
+        used = selection.guides
+    guides, dropped = [dates[guide.date] for guide in used], dict(selection.dropped)
+    if fitted.model and not selection.in_series:
+        dropped |= {dates[g.date].name: "it adds nothing to the others" for g in selection.guides if g not in used}
+    warnings = _warnings(request, date, guides, selection, fitted)
     time = date.scene.date if target.step is None else target.step
     for index in target.histories:
         name, problem = screened.series.acquisitions[index].scene.name, screened.problems.get(index)
@@ -172,7 +177,7 @@ def _summarise(screened: Screened, target: Target, selection: Selection, fitted:
         histories=[guide.name for guide in guides],
         dropped=dropped,
         radiometry={each.name: each.radiometry.note for each in (date, *guides)},
-        shifts={dates[guide.date].name: (-guide.shift[0], -guide.shift[1]) for guide in selection.guides},
+        shifts={dates[guide.date].name: (-guide.shift[0], -guide.shift[1]) for guide in used},
         self_check=fitted.self_check,
         warnings=warnings,
         tags=fitted.tags,
@@ -198,8 +203,12 @@ def _warnings(request: Request, date: Date, guides: Sequence[Date], selection: S
     optical = [guide for guide in guides if not any(band.is_radar for band in guide.scene.bands)]
     if unscreened := [guide.name for guide in optical if guide.wants_screen_as_history and not guide.can_be_screened]:
         found.append(f"clouds can't be looked for in the bands of {', '.join(unscreened)}")
-    if not guides and UNRELATED in selection.dropped.values():
-        found.append("no history matches the scene, so it was filled from itself alone")
+    if unrelated := [name for name, why in selection.dropped.items() if why == UNRELATED]:
+        found.append(
+            f"left out, as nothing in it matches the scene (is it misplaced, or all cloud?): {', '.join(unrelated)}"
+            if selection.guides
+            else "no history matches the scene, so it was filled from itself alone"
+        )
     if dead := [date.scene.bands[band].name for band in compress(date.scene.spectral, ~fitted.live)]:
         found.append(f"{', '.join(dead)} has no usable pixel to learn from, and was not filled")
     if fitted.model and not fitted.errors:

@@ -32,19 +32,20 @@ QUALITY_CODEC = {"compress": "zstd", "zstd_level": 1}
 class WholeBlocks:
     """Regroups windows into whole blocks, so that none is compressed twice."""
 
-    def __init__(self, extent: Window) -> None:
-        self._extent = extent
+    def __init__(self, extent: Window, side: int = BLOCK) -> None:
+        self._extent, self._side = extent, side
         self._waiting: dict[Window, tuple[np.ndarray, int]] = {}  # each with the number of pixels that it lacks
 
     def add(self, window: Window, values: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
         """Take a window's (..., y, x) values, and yield the blocks that are now complete. Windows may not overlap."""
-        top, left = (edge // BLOCK * BLOCK for edge in (window.top, window.left))
-        bottom, right = (math.ceil(edge / BLOCK) * BLOCK for edge in (window.bottom, window.right))
+        side = self._side
+        top, left = (edge // side * side for edge in (window.top, window.left))
+        bottom, right = (math.ceil(edge / side) * side for edge in (window.bottom, window.right))
         cover = Window(top, left, bottom, right).clipped(self._extent)
         if cover == window:
             yield window, values
             return
-        for block in cover.tiles(BLOCK):
+        for block in cover.tiles(side):
             if block not in self._waiting:
                 self._waiting[block] = np.empty(values.shape[:-2] + block.shape, values.dtype), math.prod(block.shape)
             whole, lacking = self._waiting.pop(block)

@@ -1,20 +1,21 @@
-"""The pictures of a fill, shared by the HTML report and the notebook figure."""
+"""The pictures of a fill, shared by --picture, the HTML pages and the notebook figure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
-from matplotlib import pyplot as plt
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from msi_fill.core.bands import RGB, Band
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import Reason, Source
-from msi_fill.core.result import QUALITY_LAYERS
+from msi_fill.core.patch import WHITE, Image, Reason, Source
+from msi_fill.core.result import QUALITY_LAYERS, Filled, OutputBand
+from msi_fill.errors import InputError
+
+if TYPE_CHECKING:  # matplotlib is slow to import, and only `figure` needs it
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 SIDE = 1000  # the longest side of a thumbnail
 # After true colour, the first of these whose bands the scene has.
@@ -31,17 +32,52 @@ REASONS = {
     Reason.MASK: ("Mask", "#009e73"),
     Reason.NODATA: ("Nodata", "#e69f00"),
 }
-EMPTY, OUTSIDE = "#d6336c", "#212529"
+SOURCES = {Source.CORRECTED: ("Corrected", "#f0e442"), Source.OTHER_DATES_ALONE: ("From other dates alone", "#b197fc")}
+CONFLICT, EMPTY, OUTSIDE = "#d55e00", "#d6336c", "#212529"
+OUTLINES = {"Filled": "#ff3df2", "Corrected": "#f0e442", "Left empty": "#00e5ff"}
+OUTLINE_SIDE = 500  # a smaller picture's outline is drawn enlarged, to keep it thin
+# What clear air adds to red, green and blue at the top of the atmosphere.
+AIR = (0.015, 0.03, 0.055)
+
+
+class TrueColour:
+    """One fixed stretch of reflectance, so that dates, runs and neighbouring tiles all match."""
+
+    def __init__(self, bands: Sequence[OutputBand]) -> None:
+        roles = [band.role for band in bands]
+        if not set(RGB) <= set(roles):
+            raise InputError("--picture needs red, green and blue among the output's bands; name them with --bands")
+        self._places, self._bands = [roles.index(role) for role in RGB], bands
+
+    def __call__(self, filled: Filled) -> np.ndarray:
+        """uint8 (RGB, y, x), with 0 for empty pixels alone."""
+        seen = filled.valid[self._places].all(axis=0) & (filled.layer("reason") != Reason.OUTSIDE.value)
+        return np.maximum(fixed_stretch(filled.values[self._places], self._bands, self._places), 1) * seen
+
+
+@np.errstate(over="ignore", invalid="ignore")  # a nodata value may be the largest float
+def fixed_stretch(values: np.ndarray, bands: Sequence[OutputBand], places: Sequence[int]) -> np.ndarray:
+    """(3, y, x) stored values of the bands at these `places`, as uint8. NaN is black."""
+    shown = [bands[place] for place in places]
+    is_through_air = any(band.role == "cirrus" for band in bands) and [band.role for band in shown] == list(RGB)
+    picture = np.empty(values.shape, np.uint8)
+    for stored, band, air, tone in zip(values, shown, AIR, picture, strict=True):
+        level = np.fmax(stored * np.float32(band.scale) + np.float32(band.offset - air * is_through_air), 0)
+        # A gamma opens up dark forest, and the shoulder keeps the texture of desert and snow.
+        level = np.tanh(3.6 * level) ** 0.65 if band.is_reflectance else np.minimum(level / WHITE, 1)
+        tone[:] = 255 * level + 0.5
+    return picture
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The scene before and after, as uint8 (y, x, RGB) under one stretch."""
+    """The scene before and after, and its best history, as uint8 (y, x, RGB) under one stretch."""
 
     title: str
     bands: str
     before: np.ndarray
     after: np.ndarray
+    history: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -54,17 +90,20 @@ class Map:
 class Thumbnails:
     """Every `step`th pixel of the bands that are shown, gathered a window at a time."""
 
-    def __init__(self, shape: tuple[int, int], bands: Sequence[Band]) -> None:
-        self.step = -(-max(shape) // SIDE)
+    def __init__(self, shape: tuple[int, int], bands: Sequence[Any], side: int | None = None) -> None:
+        """`bands` are OutputBands, or Bands if no history is added."""
+        self.step = -(-max(shape) // (side or SIDE))
         self.bands = bands
         self.views = _views(bands)
         self.shown = sorted({index for view in self.views.values() for index in view})
         height, width = (-(-length // self.step) for length in shape)
-        self.before, self.after = np.full((2, len(self.shown), height, width), np.nan, np.float32)
+        self.before, self.after, self.history = np.full((3, len(self.shown), height, width), np.nan, np.float32)
         self.quality = np.zeros((len(QUALITY_LAYERS), height, width), np.float32)
 
     @np.errstate(over="ignore")  # a nodata value may be the largest float
-    def add(self, window: Window, before: Any, after: Any, quality: Any, valid: Any = None) -> None:
+    def add(
+        self, window: Window, before: Any, after: Any, quality: Any, valid: Any = None, history: Image | None = None
+    ) -> None:
         """Take in (band, y, x) arrays, NumPy or Dask. Any but `after` may be None."""
         picked = np.s_[:, -window.top % self.step :: self.step, -window.left % self.step :: self.step]
         place = (slice(None), *Window(*(-(-edge // self.step) for edge in window)).within())
@@ -75,30 +114,70 @@ class Thumbnails:
             self.after[place][~np.asarray(valid[picked][self.shown])] = np.nan
         if quality is not None:
             self.quality[place] = quality[picked]
+        if history is not None:
+            self._add_history(history.crop(*picked[1:]), self.history[place])
 
-    def comparisons(self) -> list[Comparison]:
+    def _add_history(self, history: Image, layers: np.ndarray) -> None:
+        """In the scene's encoding, so that one stretch serves both."""
+        spectral = [index for index, band in enumerate(self.bands) if band.spectral]
+        for layer, index in zip(layers, self.shown, strict=True):
+            band = self.bands[index]
+            if band.role and band.role in history.roles:
+                own = history.roles.index(band.role)
+            elif not any(history.roles) and len(history.roles) == len(spectral) and index in spectral:
+                own = spectral.index(index)
+            else:
+                continue
+            layer[:] = np.where(history.known[own], (history.values[own] - band.offset) / band.scale, np.nan)
+
+    def layers(self, title: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A view's three bands before, after and in the history."""
+        layers = [self.shown.index(index) for index in self.views[title]]
+        after = np.where(self._layer("source") == Source.EMPTY, np.nan, self.after[layers])
+        return self.before[layers], after, self.history[layers]
+
+    def comparisons(self, like: "Thumbnails | None" = None) -> list[Comparison]:
+        """One for each view, under the stretch of this scene's ground, or that of the scene `like`."""
         comparisons = []
         for title, view in self.views.items():
-            layers = [self.shown.index(index) for index in view]
-            after = np.where(self._layer("source") == Source.EMPTY, np.nan, self.after[layers])
-            black, span = _stretch(after, balanced=title == "True colour")
+            before, after, history = (like or self).layers(title)
+            # Of a refused scene, next to nothing is left.
+            ground = next((each for each in (after, history) if np.isfinite(each).all(axis=0).mean() > 0.02), before)
+            black, span = _stretch(ground, balanced=title == "True colour")
             names = ", ".join(dict.fromkeys(self.bands[index].name for index in view))
-            pictures = (_picture(values, black, span) for values in (self.before[layers], after))
-            comparisons.append(Comparison(title, names, *pictures))
+            pictures = [_picture(values, black, span) for values in self.layers(title)]
+            has_history = np.isfinite(history).all(axis=0).any()
+            comparisons.append(Comparison(title, names, pictures[0], pictures[1], pictures[2] if has_history else None))
         return comparisons
 
-    def maps(self) -> list[Map]:
-        return [self._gap_map(), self._error_map()]
+    def maps(self, refused: bool = False) -> list[Map]:
+        return [self._gap_map(refused)] if refused else [self._gap_map(refused), self._error_map()]
+
+    def outline(self) -> Map:
+        """The rims of what was filled, corrected or left empty, as RGBA to lay over a picture."""
+        zoom = -(-OUTLINE_SIDE // max(self.quality.shape[1:]))
+        source = np.where(self._layer("reason") == Reason.OUTSIDE, 0, self._layer("source")).astype(np.uint8)
+        source = source.repeat(zoom, axis=0).repeat(zoom, axis=1)
+        corrected, empty = source == Source.CORRECTED.value, source == Source.EMPTY.value
+        pixels, legend = np.zeros((*source.shape, 4), np.uint8), {}
+        areas = (source > 0) & ~corrected & ~empty, corrected, empty
+        for (label, colour), area in zip(OUTLINES.items(), areas, strict=True):
+            inside = cv2.erode(area.view(np.uint8), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)), borderValue=0)
+            legend |= _paint(pixels, [(label, f"{colour}ff", area & (inside == 0))])
+        return Map("Outline", pixels, legend)
 
     def _layer(self, name: str) -> np.ndarray:
         return self.quality[QUALITY_LAYERS.index(name)]
 
-    def _gap_map(self) -> Map:
+    def _gap_map(self, refused: bool) -> Map:
+        """All gaps of a refused scene are empty, and then it is their reasons that tell."""
         source, reason = self._layer("source"), self._layer("reason")
-        empty, outside = source == Source.EMPTY, reason == Reason.OUTSIDE
         classes = [("Observed", OBSERVED, source == Source.OBSERVED)]
-        classes += [(label, colour, (reason == why) & ~empty) for why, (label, colour) in REASONS.items()]
-        classes += [("Left empty", EMPTY, empty & ~outside), ("Outside the footprint", OUTSIDE, outside)]
+        classes += [(label, colour, reason == why) for why, (label, colour) in REASONS.items()]
+        classes += [(label, colour, source == kind) for kind, (label, colour) in SOURCES.items()]
+        classes += [("Conflict", CONFLICT, self._layer("conflict") > 0)]
+        classes += [] if refused else [("Left empty", EMPTY, source == Source.EMPTY)]
+        classes += [("Outside the footprint", OUTSIDE, reason == Reason.OUTSIDE)]
         pixels = np.zeros((*source.shape, 3), np.uint8)
         return Map("Gaps", pixels, _paint(pixels, classes))
 
@@ -153,10 +232,16 @@ def _heat(share: np.ndarray) -> np.ndarray:
 
 
 def _paint(pixels: np.ndarray, classes: Sequence[tuple[str, str, np.ndarray]]) -> dict[str, str]:
-    """Colour each class in, and give the legend of those that occur."""
+    """Colour each class in, over those before it, and give the legend of those that show."""
     for _, colour, where in classes:
-        pixels[where] = tuple(bytes.fromhex(colour[1:]))
-    return {label: colour for label, colour, where in classes if where.any()}
+        pixels[where] = _rgb(colour)
+    return {
+        label: colour for label, colour, where in classes if (pixels[where][:, :3] == _rgb(colour)[:3]).all(1).any()
+    }
+
+
+def _rgb(colour: str) -> tuple[int, ...]:
+    return tuple(bytes.fromhex(colour[1:]))
 
 
 PANEL_INCHES = 4
@@ -164,8 +249,10 @@ PANEL_INCHES = 4
 
 def figure(
     after: Any, quality: Any, bands: Sequence[Band], *, before: Any = None, band_rmse: Mapping[str, float] | None = None
-) -> Figure:
+) -> "Figure":
     """Draw a fill. The arrays are (band, y, x), NumPy or Dask; what is None is left out."""
+    from matplotlib import pyplot as plt
+
     thumbnails = Thumbnails(after.shape[1:], bands)
     thumbnails.add(Window(0, 0, *after.shape[1:]), before, after, quality)
     views = thumbnails.comparisons()
@@ -189,7 +276,9 @@ def figure(
     return drawing
 
 
-def draw(axes: Axes, panel: Map) -> None:
+def draw(axes: "Axes", panel: Map) -> None:
+    from matplotlib.patches import Patch
+
     axes.imshow(panel.pixels)
     axes.set_title(panel.title, parse_math=False)
     axes.set_axis_off()
@@ -198,7 +287,7 @@ def draw(axes: Axes, panel: Map) -> None:
         axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
 
 
-def _draw_bars(axes: Axes, band_rmse: Mapping[str, float]) -> None:
+def _draw_bars(axes: "Axes", band_rmse: Mapping[str, float]) -> None:
     axes.bar(range(len(band_rmse)), list(band_rmse.values()))
     axes.set_xticks(range(len(band_rmse)), list(band_rmse), parse_math=False)
     axes.set_title("Error by band (RMSE on hidden clear pixels)")

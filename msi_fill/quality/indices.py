@@ -58,6 +58,13 @@ def error_correlations(parts: Sequence[tuple[np.ndarray, np.ndarray]], names: Se
     }
 
 
+def roles_of(name: str, available: Sequence[str | None]) -> list[str]:
+    """A named index's two roles. Products at 20 m have only the narrow near-infrared band."""
+    return [
+        "nir08" if role == "nir" and role not in available and "nir08" in available else role for role in INDICES[name]
+    ]
+
+
 class Pair(NamedTuple):
     """Two bands of one date. Reflectance is value * scale + offset, and its bound is error90 * ratio."""
 
@@ -95,12 +102,13 @@ def normalised_difference(
 
 
 def field_statistics(
-    index: np.ndarray, bound: np.ndarray, is_filled: np.ndarray, coverage: Any, correlogram: Sequence[float]
+    index: np.ndarray, bound: np.ndarray, is_filled: np.ndarray, coverage: Any, summary: Summary
 ) -> np.ndarray:
     """(4, field): the mean, its bound, and the shares of each field that are filled and that are empty.
 
     `coverage` is a sparse (field, pixel) matrix of the share of each pixel that lies in each field.
     """
+    correlogram = summary.self_check.error_correlogram if summary.self_check else []
     known = np.isfinite(index).ravel()
     index, bound = (np.where(known, layer.ravel(), 0) for layer in (index, bound))
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -11,8 +11,9 @@ from msi_fill.core.grid import Grid
 from msi_fill.demo import BANDS
 from msi_fill.errors import UsageError
 from msi_fill.options import Options
+from msi_fill.sources import check_options
 from msi_fill.sources.arrays import Stack
-from msi_fill.sources.radiometry import check_names, decide, offset_for
+from msi_fill.sources.radiometry import decide, follow_neighbours
 
 LANDSAT = [f"SR_B{number}" for number in range(1, 8)]
 
@@ -71,13 +72,96 @@ def test_landsat_counts_are_told_from_reflectance_times_10000(place):
 def test_the_offset_can_be_overridden_for_all_or_by_file(place):
     np.testing.assert_allclose(decoded(place.truth + 1000, given=0)[1].values, place.truth / 10000 + 0.1, atol=1e-6)
     scene = replace(scene_of(place.truth), name="a.tif", location="/data/may/a.tif")
+    probes = [scene.read(scene.grid.window)]
     for given in (1000, "-1000", -0.1, "a.tif=1000", ["0", "may/a.tif=1000"], {"a.tif": 1000}, "b.tif=0,1000"):
-        assert offset_for(scene, given) == 1000
-    assert offset_for(scene, "june/a.tif=0") is None
-    with pytest.raises(UsageError, match=r"names b\.tif"):
-        check_names("b.tif=0", [scene])
-    with pytest.raises(UsageError, match="takes a number"):
-        offset_for(scene, "yes")
+        assert decide(scene, probes, given).units[0].zero == 1000
+    assert decide(scene, probes, "june/a.tif=1000").units[0].zero == 0
+    with pytest.raises(UsageError, match=r"--scale names b\.tif"):
+        check_options(Options(scale="b.tif=1"), [scene])
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"offset": "yes"}, {"scale": 0}, {"scale": "10000"}, {"scale": "1/0"}, {"sensor": "spot"}),
+        *({"mask_coding": "x"}, {"mask_values": "a,b"}, {"mask_values": []}, {"mask_above": np.nan}),
+        {"mask_coding": "scl", "mask_below": 1},
+    ],
+)
+def test_a_wrong_option_is_named(wrong):
+    with pytest.raises(UsageError, match="--" + next(iter(wrong)).replace("_", "-")):
+        check_options(Options(**wrong))
+
+
+@pytest.mark.parametrize("declared", [{"scale": 1e-4, "offset": 0.0}, {"offset": 0.0}])
+def test_a_declared_offset_of_zero_stands_on_bright_ground(place, declared):
+    bright = place.truth[[1, 2, 3, 7]] + 1000
+    np.testing.assert_allclose(decoded(bright, **declared)[1].values, bright / 10000, atol=1e-6)
+
+
+@pytest.mark.parametrize("factor", [5, 6.5535, 100, 0.01])
+@pytest.mark.parametrize("dtype", ["f4", "u2"])
+def test_values_on_an_unknown_scale_are_no_reflectance_until_it_is_given(place, factor, dtype):
+    scale = 1 / factor / (1 if dtype == "f4" else 1e4)
+    stored = (place.truth / 1e4 / scale).astype("u4" if dtype == "u2" else dtype)
+    scene = scene_of(stored)
+    probes = [scene.read(scene.grid.window)]
+    assert not decide(scene, probes).calibrated
+    radiometry = decide(scene, probes, scale=scale if scale < 100 else "99.99")
+    assert radiometry.calibrated
+    np.testing.assert_allclose(radiometry.decode(probes[0]).values, place.truth / 1e4, atol=0.011)
+
+
+def test_an_impossible_declared_scale_gives_way(place):
+    radiometry, image = decoded(place.truth, scale=10000.0)
+    assert "its declared scale gives no reflectance" in radiometry.note
+    np.testing.assert_allclose(image.values, place.truth / 10000, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("store", "fill"),
+    [
+        (lambda dn: dn.astype("i2"), -10000),
+        (lambda dn: dn.astype("i2"), -1000),
+        (lambda dn: dn.astype("i2"), -28672),
+        (lambda dn: (dn / 1e4).astype("f4"), -0.1),
+        (lambda dn: dn / 1e4, -0.1),
+        (lambda dn: (dn / 1e4).astype("f4"), -1),
+        (lambda dn: (dn / 1e4).astype("f4"), 6.5535),
+        (lambda dn: dn, 65535),
+        (lambda dn: dn.astype("f4"), 65535),
+    ],
+)
+def test_untagged_fill_and_saturation_are_missing_band_by_band_also_beside_radar(place, store, fill):
+    values = store(np.concatenate([place.truth, place.truth[:1]]))
+    missing = np.zeros(values.shape, bool)
+    missing[:13, :, :40] = missing[12, 50:60, 50:60] = True
+    values[missing] = fill
+    radiometry, image = decoded(values, [*BANDS, "VV"])
+    np.testing.assert_array_equal(image.known, ~missing)
+    np.testing.assert_allclose(image.values[:13, :50, 40:], place.truth[:, :50, 40:] / 1e4, atol=1e-6)
+    assert radiometry.calibrated
+
+
+def test_zeros_beside_weather_and_landsats_scaled_nodata_are_missing(place):
+    values = np.concatenate([place.truth[[1, 2, 3, 7]], np.full((1, 96, 96), 29000, "u2")])
+    values[:4, :9] = 0
+    known = decoded(values, ["B2", "B3", "B4", "B8", "temperature"])[1].known
+    assert not known[:4, :9].any() and known[4].all() and known[:, 9:].all()
+    scaled = np.concatenate([place.truth[[1, 2, 3, 7]] / 1e4, 290 + place.truth[:1] / 100]).astype("f4")
+    scaled[:4, :9], scaled[4, :9] = -0.2, 149
+    known = decoded(scaled, [*LANDSAT[1:5], "ST_B10"])[1].known
+    assert not known[:, :9].any() and known[:, 9:].all()
+
+
+def test_a_hazy_date_follows_its_neighbours_and_a_change_of_baseline_is_seen(place):
+    clear = place.truth[[1, 2, 3, 7]]
+    hazy, overcast = (clear * 0.7 + 1500).astype("u2"), clear // 4 + 5000
+    dates = [clear, hazy, clear, clear + 1000, clear, overcast, clear, *[clear + 1000] * 2, overcast, clear + 1000]
+    times = np.datetime64("2021-10-01") + np.arange(len(dates)) * np.timedelta64(15, "D")
+    settled = follow_neighbours([decoded(date)[0] for date in dates], times)
+    assert [each.units[0].zero for each in settled] == [0, 0, 0, 1000, 0, 0, 0, 1000, 1000, 1000, 1000]
+    assert "as on the dates around it" in settled[1].note
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("u2", 0), ("f4", 0), ("i2", -9999), ("f4", np.nan), ("f8", np.inf)])

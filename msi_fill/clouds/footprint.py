@@ -5,31 +5,53 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from msi_fill.clouds.shapes import dilate, joined
+from msi_fill.core.patch import grow
 
 TOLERANCE = 1.3  # how far the data may stay from a straight edge
 SHORTEST_EDGE, LONG_EDGE = 24, 50
 THINNEST = 2  # a sliver along the border is no swath edge
 
 
+def joined(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The patches of `pixels` that hold a seed."""
+    count, labels = cv2.connectedComponents(np.ascontiguousarray(pixels).view(np.uint8))
+    return (np.bincount(labels[pixels & seeds], minlength=count) > 0)[labels]
+
+
 def outside(empty: Sequence[np.ndarray], nodata_is_outside: bool) -> np.ndarray:
-    """(y, x): the cells beyond the scene's footprint. `empty` is each date's nodata, the scene's first."""
-    own = empty[0]
-    border = np.ones_like(own)
-    border[1:-1, 1:-1] = False
-    if nodata_is_outside or own.all():
-        return own
-    if not own[border].any():
-        return np.zeros_like(own)
+    own, border = empty[0], np.pad(np.zeros(np.subtract(empty[0].shape, 2).clip(0), bool), 1, constant_values=True)
     shared = np.logical_and.reduce(empty) & (len(empty) > 1)
-    return joined(shared, shared & border) | _beyond_straight_edges(own)
+    return own if nodata_is_outside else joined(shared, border[: len(own), : own.shape[1]]) | beyond_swath(own)
 
 
-def _beyond_straight_edges(empty: np.ndarray) -> np.ndarray:
-    """A swath edge is a side of the data's convex hull that the data follows. Across a cloud, a side only bridges."""
+def shared_shore(unseen: np.ndarray, blanks: Sequence[np.ndarray]) -> np.ndarray:
+    """Two counts: the pixels beside what no date sees, and those of them that the scene and another date both see."""
+    shore = grow(unseen, 1) & ~unseen
+    return np.array(
+        [np.count_nonzero(shore), np.count_nonzero(shore & ~blanks[0] & ~np.logical_and.reduce(blanks[1:]))]
+    )
+
+
+def is_clipped(shore: np.ndarray) -> bool:
+    """Whether the dates were cut to one outline, by `shared_shore`. The edges of two swaths only cross."""
+    return bool(shore[1] >= max(0.1 * shore[0], SHORTEST_EDGE))
+
+
+def is_striped(side: np.ndarray) -> bool:
+    """Whether the nodata along one side of the scene comes in many short runs, as Landsat 7's does."""
+    return bool(np.count_nonzero(side[1:] & ~side[:-1]) >= 3 and side.mean() < 0.5)
+
+
+def beyond_swath(empty: np.ndarray) -> np.ndarray:
+    """(y, x): the `empty` cells beyond a straight edge.
+
+    A swath edge is a side of the data's convex hull that the data follows. Across a cloud, a side only bridges.
+    """
+    if empty.all() or not (empty[[0, -1]].any() or empty[:, [0, -1]].any()):
+        return empty & empty.all()
     rows, columns = np.mgrid[: empty.shape[0], : empty.shape[1]]
     hull = cv2.convexHull(cv2.findNonZero((~empty).view(np.uint8))).reshape(-1, 2).astype(float)
-    shore = ~empty & dilate(empty, 1)
+    shore = ~empty & grow(empty, 1)
     beyond = np.zeros_like(empty)
     for (x, y), (dx, dy) in zip(hull, np.roll(hull, -1, axis=0) - hull, strict=True):
         if (length := np.hypot(dx, dy)) < 4:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msi_fill.errors import UsageError
 
 RGB = ("red", "green", "blue")
 QUALITY_ROLES = ("scl", "qa_pixel", "qa60")
 
-# The role of each band number, by sensor: Sentinel-2 MSI, Landsat 8 and 9 OLI, Landsat 4 to 7 TM and ETM+.
+# The role of each band number: Sentinel-2, Landsat 8 and 9, Landsat 4 to 7, MODIS, and PlanetScope's 8 and 4 bands.
 NUMBERING = {
     "msi": {
         **{"1": "coastal", "2": "blue", "3": "green", "4": "red", "5": "rededge1", "6": "rededge2", "7": "rededge3"},
@@ -20,22 +20,30 @@ NUMBERING = {
         **{"6": "swir16", "7": "swir22", "9": "cirrus"},
     },
     "tm": {"1": "blue", "2": "green", "3": "red", "4": "nir", "5": "swir16", "7": "swir22"},
+    "modis": {"1": "red", "2": "nir", "3": "blue", "4": "green", "6": "swir16", "7": "swir22"},
+    "superdove": {"1": "coastal", "2": "blue", "4": "green", "6": "red", "7": "rededge1", "8": "nir"},
+    "dove": {"1": "blue", "2": "green", "3": "red", "4": "nir"},
 }
-_WORDS = {role: role for role in NUMBERING["msi"].values()} | {
+ROLES = tuple(NUMBERING["msi"].values())  # by wavelength
+_WORDS: dict[str, str | None] = {role: role for role in ROLES} | {
     **{"r": "red", "g": "green", "b": "blue", "aerosol": "coastal", "coastalaerosol": "coastal"},
     **{"re1": "rededge1", "re2": "rededge2", "re3": "rededge3", "rededge": "rededge1", "nir1": "nir"},
     **{"nearinfrared": "nir", "nir2": "nir08", "narrownir": "nir08", "nirnarrow": "nir08", "rededge4": "nir08"},
     **{"watervapor": "nir09", "watervapour": "nir09", "swir1": "swir16", "swir2": "swir22"},
+    **{"coastalblue": "coastal", "greeni": None, "greenii": "green", "yellow": None, "broadnir": "nir"},
     **{"scl": "scl", "sceneclassification": "scl", "qa60": "qa60"},
     **{"qapixel": "qa_pixel", "pixelquality": "qa_pixel"},
 }
-_NUMBER = re.compile(r"(?:^|_)(?:s[rt]_band|s[rt]_b|b)0?(\d{1,2}a?)(?:_|$)")
+_NUMBER = re.compile(r"(?:^|_)(?:(?:s[rt]|toa|reflectance)_band|s[rt]_b|b)0?(\d{1,2}a?)(?:_|$)")
 _ANCILLARY = re.compile(
-    r"(?:^|_)(?:scl|(?:sr_|st_)?b?qa\d*(?:_[a-z]+)?|aot|wvp|tci(?:_[rgb])?|pvi|visual|alpha|msk_\w+|[a-z]*mask"
+    r"(?:^|_)(?:scl|(?:sr_|st_|pixel_)?b?qa\d*(?:_[a-z]+)?|aot|wvp|tci(?:_[rgb])?|pvi|visual|alpha|msk_\w+|[a-z]*mask"
     r"|cl[dmp]|snw|snow|quality|clouds?|cs(?:_cdf)?|probability|(?:st_)?(?:[dtu]rad|atran|cdist|emis|emsd)"
-    r"|(?:sr_)?atmos_opacity|[sv][az]a|angles?|(?:sun|view)?(?:azimuth|zenith)[a-z]*|dem|elevation|slope|aspect"
-    r"|labels?|class(?:es|ification)?|landcover)(?:_|$)"
+    r"|(?:sr_)?atmos_opacity|[sv][az]a|angles?|(?:sun|view|solar|sensor|relative)?(?:azimuth|zenith)[a-z]*|dem"
+    r"|elevation|slope|aspect|labels?|class(?:es|ification)?|landcover"
+    r"|qai|ocm|udm[12]?|state(?:qa|_1km)?|qc|dayofyear|day_of_year|num_observations|gflags|obscov|iobs_res|q_scan)(?:_|$)"
 )
+# Whole names only: SNAP's angles and flags for each band, and layers of Planet's mask.
+_FLAGS = re.compile(r"(?:view_(?:zenith|azimuth)|b_\w+)_b\d+a?|clear|valid|shadow|haze_(?:light|heavy)|confidence")
 _RADAR = re.compile(r"(?:^|_)(?:vv|vh|hh|hv)(?:_|$)")
 _THERMAL = re.compile(r"(?:^|_)(?:lwir\d*|thermal|tirs?\d*|b6_vcid_\d)(?:_|$)")
 _PATTERNS = (_NUMBER, _ANCILLARY, _RADAR, _THERMAL)
@@ -63,87 +71,77 @@ class Band:
 
     @property
     def is_radar(self) -> bool:
-        return bool(_RADAR.search(_words(self.name)))
+        return bool(_RADAR.search(words_of(self.name)))
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
     """`name` in lower case, its words joined by underscores, less a trailing resolution or format."""
     return re.sub(r"(_\d+m|_jp2)+$", "", "_".join(re.findall(r"[a-z0-9]+", name.lower())))
 
 
-def _number(name: str) -> str | None:
-    found = _NUMBER.findall(_words(name))
+def number_of(name: str) -> str | None:
+    found = _NUMBER.findall(words_of(name))
     return found[-1] if found else None
 
 
-def _word_role(name: str) -> str | None:
-    """The role that the name spells out, or its last words (s2_red), or its first (red_median)."""
-    words = _words(name).split("_")
+def _word(name: str) -> str:
+    """The key of _WORDS that the name spells out, or its last words (s2_red), or its first (red_median)."""
+    words = words_of(name).split("_")
     parts = [words[start:] for start in range(len(words))] + [words[:-stop] for stop in range(1, len(words))]
     spellings = ["".join(part) for part in parts]
-    return next((_WORDS[text] for text in spellings if text in _WORDS and (len(text) > 1 or len(words) == 1)), None)
+    return next((text for text in spellings if text in _WORDS and (len(text) > 1 or len(words) == 1)), "")
 
 
 def is_known(name: str) -> bool:
     """Whether the name says what the layer holds."""
-    return bool(_word_role(name)) or any(pattern.search(_words(name)) for pattern in _PATTERNS)
+    return bool(_word(name)) or any(pattern.search(words_of(name)) for pattern in _PATTERNS)
 
 
 def name_in(stem: str) -> str | None:
     """The band name that ends a file name: B04 in T31TCJ_20240120T105341_B04_10m, SR_B4 in LC08_..._T1_SR_B4."""
-    stem = re.sub(r"([_. -]\d+m|[_. -]\(raw\))+$", "", stem, flags=re.IGNORECASE)
+    if _FLAGS.fullmatch(words_of(stem)):
+        return None
+    stem = re.sub(r"([_. -]\d+m|[_. -]\(raw\)|(_1)?_doy\d+_aid\d+)+$", "", stem, flags=re.IGNORECASE)
     for word in list(re.finditer(r"[A-Za-z0-9]+", stem))[-3:]:
-        words = _words(ending := stem[word.start() :])
+        words = words_of(ending := stem[word.start() :])
         if (len(words) > 1 and words.replace("_", "") in _WORDS) or any(p.fullmatch(words) for p in _PATTERNS):
             return ending
     return None
 
 
-def sensor_of(names: Sequence[str], hint: str = "", pixel_size: float = 10) -> str:
-    """Whose numbering the names follow: a key of NUMBERING. `hint` is free text, such as the file's name."""
-    numbers = {_number(name) for name in names} - {None}
-    text = " ".join(map(_words, names))
-    if numbers & {"8a", "12"}:
-        return "msi"
-    if re.search(r"l[et]0[457]|landsat[_ -]?[457](?!\d)", f"{hint} {text}".lower()) or re.search("st_b6|vcid", text):
-        return "tm"
-    if re.search(r"l[co]0[89]|landsat[_ -]?[89](?!\d)|hls.l30", f"{hint} {text}".lower()):
-        return "oli"
-    landsat_names = re.search(r"s[rt]_b(and)?\d|qa_pixel|bqa|lwir", text)
-    if landsat_names or (round(pixel_size / 10) == 3 and "5" in numbers and ("8" not in numbers or "10" in numbers)):
-        return "tm" if numbers == set(NUMBERING["tm"]) else "oli"
-    return "msi"
-
-
-def identify(names: Sequence[str], sensor: str = "msi") -> tuple[Band, ...]:
-    """A band for each name. A name that means nothing to us is a spectral band with no role."""
-    roles = [_role(name, sensor) for name in names]
+def identify(layers: Sequence[Band | str], sensor: str = "msi") -> tuple[Band, ...]:
+    """The bands with their roles, where they declare none. One that means nothing to us is spectral with no role."""
+    bands = [Band(layer) if isinstance(layer, str) else layer for layer in layers]
+    roles = [band.role or _role(band.name, sensor) for band in bands]
+    spelled = [_word(band.name) for band in bands]
+    if "broadnir" in spelled:  # FORCE's plain NIR is the narrow one
+        roles = ["nir08" if word == "nir" else role for word, role in zip(spelled, roles, strict=True)]
     if "nir" not in roles and sensor != "msi":  # STAC calls Landsat's only NIR band nir08
         roles = ["nir" if role == "nir08" else role for role in roles]
     return tuple(
-        Band(name, role, role not in QUALITY_ROLES and not _is_ancillary(name))
-        for name, role in zip(names, roles, strict=True)
+        replace(band, role=role, spectral=role in ROLES or (band.spectral and not role and not is_ancillary(band.name)))
+        for band, role in zip(bands, roles, strict=True)
     )
 
 
-def _is_ancillary(name: str) -> bool:
+def is_ancillary(name: str) -> bool:
     """In cloud_free_B04 the band's own name comes last, and wins."""
-    return bool(_ANCILLARY.search(_words(name_in(name) or name)))
+    return bool(_FLAGS.fullmatch(words_of(name)) or _ANCILLARY.search(words_of(name_in(name) or name)))
 
 
 def _role(name: str, sensor: str) -> str | None:
-    spelled = _word_role(name)
+    spelled = _WORDS.get(_word(name))
     if spelled in QUALITY_ROLES:
         return spelled
-    if _is_ancillary(name):
+    if is_ancillary(name):
         return None
-    number = _number(name)
+    number = number_of(name)
     return NUMBERING[sensor].get(number) if number else spelled
 
 
 def sort_key(band: Band) -> tuple[bool, int, str]:
     """Spectral bands by wavelength, then the rest by name."""
-    roles = [*NUMBERING["msi"].values(), band.role]
+    roles = [*ROLES, band.role]
     return not band.spectral, roles.index(band.role), band.name
 
 
@@ -162,12 +160,13 @@ def select(bands: Sequence[Band], names: str | Sequence[str]) -> list[int]:
 
 
 def _find(bands: Sequence[Band], name: str) -> int:
-    number, role = _number(name), _word_role(name)
-    if number and not any(_number(band.name) for band in bands):
-        role = NUMBERING[sensor_of([name, *(band.name for band in bands)])].get(number)
+    number, role = number_of(name), _WORDS.get(_word(name))
+    names = " ".join([name, *(band.name for band in bands)]).lower()
+    if number and not any(number_of(band.name) for band in bands):
+        role = NUMBERING["oli" if re.search("sr_b|qa_pixel|lwir", names) else "msi"].get(number)
     for matches in (
-        [_words(band.name) == _words(name) for band in bands],
-        [bool(number) and band.spectral and _number(band.name) == number for band in bands],
+        [words_of(band.name) == words_of(name) for band in bands],
+        [bool(number) and band.spectral and number_of(band.name) == number for band in bands],
         [bool(role) and band.role == role for band in bands],
         [name == str(position) for position in range(1, len(bands) + 1)],
     ):

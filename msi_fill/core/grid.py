@@ -99,6 +99,20 @@ class Grid:
         return self._map_metres if self._map_metres and abs(self._map_metres - ground) < 0.02 * ground else ground
 
     @property
+    def nominal_size(self) -> float:
+        """The metres that an export was asked for. In degrees, its pixels are that high but narrower."""
+        if self.crs and self.crs.is_geographic:
+            return abs(self.transform.e) * METRES_PER_DEGREE
+        return self._map_metres or self.pixel_size
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        """Longitude and latitude."""
+        x, y = self.transform @ (self.width / 2, self.height / 2)
+        (longitude,), (latitude,) = transform(self.crs, LON_LAT, [x], [y])
+        return longitude, latitude
+
+    @property
     def _map_metres(self) -> float | None:
         return self._side * self.crs.linear_units_factor[1] if self.crs and self.crs.is_projected else None
 

@@ -27,14 +27,6 @@ class Pixels(ABC):
     def read(self, window: Window, bands: Sequence[int]) -> Block:
         """Read a window that lies inside the grid, now. The caller may not write to the arrays."""
 
-    def staged(self, window: Window) -> Any:
-        """What a task needs to read any part of `window`: these pixels, or a Delayed that loads them."""
-        return self
-
-    def after(self, gate: Any) -> "Pixels":
-        """Dask-backed pixels that load afresh once the Delayed `gate` is done, so no chunk waits in memory."""
-        return self
-
 
 @dataclass(frozen=True)
 class Scene:
@@ -49,7 +41,11 @@ class Scene:
     nodata_is_outside: bool = False  # a product, whose nodata marks the end of its footprint
     metadata: Any = None  # what a file written from this scene must carry over
     sensor: str | None = None  # a key of sensors.SENSORS, or a platform such as landsat-8 until it is described
+    product: str | None = None  # a key of sensors.PRODUCTS
+    has_manifest: bool = False  # its scale and offset come from the maker's own metadata, and are beyond doubt
+    layer: "Scene | None" = None  # a product's quality layer that is none of its bands
     location: str = ""  # the path or URL that it was opened from
+    band_file: str = ""  # of a product, the name of one band's file
     files: tuple[Path, ...] = ()  # the local files that it reads
     notes: tuple[str, ...] = ()  # what was guessed in opening it, for the summary
     cache_bytes: int = 0  # the decoded strips or JPEG 2000 tiles that a row of windows shares
@@ -57,6 +53,16 @@ class Scene:
     @property
     def spectral(self) -> list[int]:
         return [index for index, band in enumerate(self.bands) if band.spectral]
+
+    @property
+    def optical(self) -> list[int]:
+        """Among the spectral bands, the places of those with a role; failing that, of all but radar; or of all."""
+        bands = [self.bands[index] for index in self.spectral]
+        plain = [place for place, band in enumerate(bands) if not band.is_radar]
+        return [place for place in plain if bands[place].role] or plain or list(range(len(bands)))
+
+    def noting(self, *notes: str) -> "Scene":
+        return replace(self, notes=tuple(dict.fromkeys(filter(None, (*self.notes, *notes)))))
 
     def read(self, window: Window, bands: Sequence[int] | None = None) -> Block:
         """Read any window. What lies beyond the grid is invalid."""

@@ -29,7 +29,6 @@ from msi_fill.progress import say, track
 from msi_fill.sources import remote, stac
 from msi_fill.sources.align import GridMap, align, aoi_window, resample
 from msi_fill.sources.layers import Unread
-from msi_fill.sources.radiometry import check_names
 
 Locations = Any  # a path, pattern, URL or STAC object; a list of them; or None
 Source = str | stac.Item
@@ -155,7 +154,7 @@ def open_inputs(scenes: Locations, history: Locations, mask: Locations, options:
     targets = [scene for dates in own.values() for scene in dates]
     late = [_stand_in(str(each), names[_identity(each)]) for each in opened if isinstance(opened[each], Future)]
     if targets:
-        check_names(options.offset, [*targets, *late, *pool])
+        sources.check_options(options, [*targets, *late, *pool])
     masks = [each for source in mask_sources for each in opener.watched(sources.open_masks(source, options))]
 
     by_date, several = many_masks or len(mask_sources) > 1 or len(masks) > 1, len(targets) + len(late) > 1

@@ -1,20 +1,23 @@
 """What is worked out once for each date, whichever targets it helps: how its numbers and its mask are read."""
 
 import zlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+import cv2
 import numpy as np
 
-from msi_fill.clouds import screen
+from msi_fill.clouds import detector, footprint
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import Image
+from msi_fill.core.patch import Image, Reason, grow
 from msi_fill.core.scene import Block, Scene
 from msi_fill.core.series import Acquisition, MaskScope
 from msi_fill.engine.request import Request
+from msi_fill.errors import InputError, MsiFillError
 from msi_fill.sources import masks
-from msi_fill.sources.radiometry import Radiometry, decide
+from msi_fill.sources.masks import Coding, Mask, Tally
+from msi_fill.sources.radiometry import Radiometry, decide, follow_neighbours
 
 PROBE = 256
 PROBES_A_SIDE = 3
@@ -58,6 +61,21 @@ class PackedMap:
         enlarged = self.cells(cells, 1)[0].repeat(self.cell, axis=1).repeat(self.cell, axis=0)
         return enlarged[window.within(pixels_of(cells, self.cell))]
 
+    def joined_to_border(self, area: Window) -> "PackedMap":
+        """The patches of a map of 0 and 1 that reach the edge of `area`. They are followed from tile to tile."""
+        tiles = [tile for tile, _ in self.tiles]
+        found: dict[Window, PackedMap] = {}
+        waiting = {tile: None for tile in tiles if tile.grown(1).clipped(area) != tile.grown(1)}
+        while waiting:
+            outer = (tile := waiting.popitem()[0]).grown(1)
+            inside = outer.clipped(area)
+            seeds = np.pad(PackedMap.join(found.values()).read(inside) > 0, inside.margins(outer), constant_values=True)
+            reached = footprint.joined(self.read(tile) > 0, grow(seeds, 1)[1:-1, 1:-1])
+            if (reached & ~seeds[1:-1, 1:-1]).any():
+                found[tile] = PackedMap.of(tile, reached[None])
+                waiting |= {other: None for other in tiles if other != tile and not other.clipped(outer).is_empty}
+        return PackedMap.join(found.values())
+
 
 def cells_under(window: Window, cell: int) -> Window:
     return Window(window.top // cell, window.left // cell, -(-window.bottom // cell), -(-window.right // cell))
@@ -75,7 +93,10 @@ class Date:
     radiometry: Radiometry
     mask: Scene | None = None
     mask_scope: MaskScope = MaskScope.DATE
-    mask_coding: Any = None
+    mask_coding: Coding = masks.CODINGS["binary"]
+    mask_is_partial: bool = False  # it leaves some of the data to the cloud screen
+    polarity: int = 0  # 1 if the plain cloud lies inside the mask, -1 if outside, and 0 if that can't be told
+    layer: Mask | None = None  # its own quality layer
     notes: tuple[str, ...] = ()  # what was inferred, for the summary
     can_be_screened: bool = False
     wants_screen_as_target: bool = False
@@ -95,12 +116,21 @@ class Date:
         """The user's gaps: (layer, y, x), with one layer or one for each spectral band."""
         if self.mask is None:
             return None
-        masked = masks.decode(self.mask.read(window), self.mask_coding)
+        masked = Mask(self.mask, self.mask_coding).read(window)[0] > 0
         return masked[self.scene.spectral] if len(masked) == len(self.scene.bands) else masked
 
     def clouds(self, window: Window) -> np.ndarray:
         """(y, x): the screen's Reason when this date is the target."""
-        return (self.verdict if self.wants_screen_as_target else PackedMap()).read(window)
+        reasons = (self.verdict if self.wants_screen_as_target else PackedMap()).read(window)
+        if self.mask and self.mask_is_partial and reasons.any():
+            return reasons * ~Mask(self.mask, self.mask_coding).read(window)[1].any(axis=0)
+        return reasons
+
+    def layer_reasons(self, window: Window) -> np.ndarray | None:
+        """(y, x): the `Reason` that the date's own quality layer gives."""
+        reasons = self.layer.read(window)[0][0] if self.layer else None
+        # A layer that is blank throughout was never filled in. If the ground is missing too, the bands say so.
+        return None if reasons is None or (reasons == Reason.NODATA.value).all() else reasons
 
     def blank(self, image: Image) -> np.ndarray:
         """The pixels that hold no data. A product's swath ends raggedly, band by band, so there most bands will do."""
@@ -122,18 +152,127 @@ class Date:
 
 def prepare(request: Request, acquisition: Acquisition, is_target: bool, is_history: bool) -> Date:
     scene, mask, options = acquisition.scene, acquisition.mask, request.options
-    probes: list[Block] = [scene.read(window) for window in probe_windows(request.area) + _rim_windows(request.area)]
-    has_own_mask = mask is not None and acquisition.mask_scope is MaskScope.DATE
-    return Date(
-        scene=scene,
-        radiometry=decide(scene, probes, options.offset, options.scale),
-        mask=mask,
-        mask_scope=acquisition.mask_scope,
-        mask_coding=mask and _mask_coding(mask, request.area),
-        notes=scene.notes,
-        can_be_screened=screen.can_screen(scene, options.clouds),
-        wants_screen_as_target=is_target and not (options.no_clouds or options.no_scene_clouds or mask),
-        wants_screen_as_history=is_history and not (options.no_clouds or has_own_mask),
+    windows = probe_windows(request.area)
+    probes = [scene.read(window) for window in windows + _rim_windows(request.area)]
+    date = Date(scene, decide(scene, probes, options.offset, options.scale), mask, acquisition.mask_scope)
+    notes, given = [f"{scene.name}: {note}" for note in scene.notes], masks.given_coding(options)
+    if mask:
+        tally = Tally.of(mask.read(tile) for tile in request.area.tiles(2048))
+        date = replace(date, mask_coding=masks.choose(mask, tally, given))
+        date = replace(date, polarity=_polarity(date, windows, probes))
+        if not (options.no_clouds or masks.is_whole(mask, date.mask_coding, tally)):
+            date = replace(date, mask_is_partial=_leaves_data(date, mask, request.area))
+        notes.append(f"{mask.name} is read as {date.mask_coding.title}")
+        notes += [f"{mask.name} covers only part of the scene; the rest is left to detection"] * date.mask_is_partial
+    is_masked = bool(mask) and not date.mask_is_partial
+    as_target = is_target and not (options.no_clouds or options.no_scene_clouds or is_masked)
+    as_history = is_history and not (options.no_clouds or (is_masked and date.mask_scope is MaskScope.DATE))
+    if as_target or as_history:
+        layer, note = _own_layer(scene, windows, None if mask else given, options.clouds == "layer")
+        date, notes = replace(date, layer=layer), [*notes, note]
+    has_bands = _has_bands(date) and date.radiometry.calibrated
+    return replace(
+        date,
+        notes=tuple(filter(None, notes)),
+        can_be_screened=date.layer is not None or (has_bands and options.clouds == "detect"),
+        wants_screen_as_target=as_target,
+        wants_screen_as_history=as_history,
+    )
+
+
+def _has_bands(date: Date) -> bool:
+    return bool(detector.usable_bands(["nir" if role == "nir08" else role for role in date.radiometry.roles]))
+
+
+def _own_layer(scene: Scene, windows: Sequence[Window], given: Coding | None, needed: bool) -> tuple[Mask | None, str]:
+    """The date's quality layer, and a note of how it is read."""
+    if not (layer := masks.quality_layer(scene, given)):
+        return None, ""
+    layer = masks.as_mask(replace(layer, name=f"{scene.name}'s {layer.bands[0].name}"), None)
+    try:
+        coding = masks.choose(layer, Tally.of(map(layer.read, windows)), given, is_own=True, product=scene.product)
+    except InputError as error:
+        if needed:
+            raise
+        return None, f"a layer was not used: {error}"
+    return Mask(layer, coding), f"the {layer.bands[0].name} layer is read as {coding.title}"
+
+
+def _leaves_data(date: Date, mask: Scene, area: Window) -> bool:
+    """Whether the scene has data, more than a sliver, of which the mask says nothing."""
+    for tile in area.tiles(1024):
+        if (left := ~Mask(mask, date.mask_coding).read(tile)[1].any(axis=0)).any():
+            left &= date.image(tile).glimpsed
+            if cv2.erode(left.view(np.uint8), np.ones((5, 5), np.uint8), borderValue=0).any():
+                return True
+    return False
+
+
+def _polarity(date: Date, windows: Sequence[Window], probes: Sequence[Block]) -> int:
+    roles = date.radiometry.roles
+    used = [roles.index(role) for role in ("blue", "red", "swir16") if role in roles]
+    if not ({"blue", "red"} <= set(roles) and date.radiometry.calibrated):
+        return 0
+    counts = np.zeros(4)  # ground and cloud outside the mask, then inside
+    for window, probe in zip(windows, probes, strict=False):
+        part = [date.scene.spectral[band] for band in used], slice(None, None, 2), slice(None, None, 2)
+        image = date.radiometry.select(used).decode(Block(probe.values[part], probe.valid[part]))
+        blue, red, *swir = image.values
+        # Sand is red, and snow dark in the short-wave infrared.
+        cloud = (blue > 0.2) & (blue > 0.85 * red) & (swir[0] > 0.4 * blue if swir else True)
+        reasons, judged = (each.any(axis=0)[::2, ::2] for each in Mask(date.mask, date.mask_coding).read(window))  # type: ignore[arg-type]
+        counts += np.bincount((2 * reasons + cloud)[image.seen & judged], minlength=4)
+    if min(counts[:2].sum(), counts[2:].sum()) < 25:
+        return 0
+    outside, inside = counts[1] / counts[:2].sum(), counts[3] / counts[2:].sum()
+    return int(inside > max(0.1, 10 * outside)) - int(outside > max(0.1, 10 * inside))
+
+
+def reconcile(request: Request, dates: Mapping[int, Date]) -> dict[int, Date | MsiFillError]:
+    """Settle what one date can't tell from the dates that are stored alike, and refuse those that stay in doubt."""
+    alike: dict[tuple, list[int]] = defaultdict(list)
+    for index, date in dates.items():
+        alike[date.scene.bands, date.scene.dtype, date.scene.level].append(index)
+    settled: dict[int, Date | MsiFillError] = {}
+    # One date's mask may just have missed its cloud, and a mask for all dates isn't meant to cover any.
+    polarity = sum(date.polarity for date in dates.values() if date.mask_scope is MaskScope.DATE)
+    for group in alike.values():
+        doubted = np.mean([not dates[index].radiometry.calibrated for index in group]) > 0.5
+        found = follow_neighbours([dates[i].radiometry for i in group], [dates[i].scene.date for i in group])
+        for index, radiometry in zip(group, found, strict=True):
+            date = replace(dates[index], radiometry=radiometry)
+            settled[index] = _inverted(date, polarity) or _unscaled(request, date, bool(doubted)) or date
+    return {index: settled[index] for index in dates}
+
+
+def _inverted(date: Date, polarity: int) -> InputError | None:
+    if not date.mask or date.mask_coding.is_given or date.mask_coding.cloud:
+        return None
+    if polarity < 0 and date.mask_scope is MaskScope.DATE:
+        why = "there is plain cloud outside it and none inside"
+    elif polarity <= 0 and date.mask_coding.below is None and masks.says_clear(date.mask):
+        why = "its name says that it marks what to keep"
+    else:
+        return None
+    options = (
+        "--mask-values 0; if not, --mask-coding binary"
+        if date.mask_coding.is_nonzero
+        else "--mask-below X; if not, --mask-above X"
+    )
+    return InputError(f"{date.mask.name} seems to be the other way round, as {why}; if so, pass {options}")
+
+
+def _unscaled(request: Request, date: Date, like_others: bool) -> InputError | None:
+    """Clouds are found by their reflectance. A picture has none, and is treated as one that lacks the bands."""
+    is_wanted = request.options.clouds == "detect" and (date.wants_screen_as_target or date.wants_screen_as_history)
+    if not (is_wanted and _has_bands(date)) or (date.radiometry.calibrated and not like_others):
+        return None
+    if date.scene.dtype.itemsize == 1 and not date.wants_screen_as_target:
+        return None
+    why = "like most dates' values" if date.radiometry.calibrated else date.radiometry.note
+    return InputError(
+        f"the values of {date.name} are no plausible reflectance ({why}), so its clouds can't be found; give the "
+        "reflectance of one unit with --scale, such as 0.0001 or 1/65535, or pass --no-clouds"
     )
 
 
@@ -154,13 +293,3 @@ def _rim_windows(area: Window) -> list[Window]:
         return []
     tops, lefts = (np.linspace(low, high - RIM, 3).astype(int).tolist() for low, high in (area[::2], area[1::2]))
     return [Window(top, left, top + RIM, left + RIM).clipped(area) for top in tops for left in lefts]
-
-
-def _mask_coding(mask: Scene, area: Window) -> Any:
-    def distinct(window: Window) -> np.ndarray:
-        block = mask.read(window)
-        values = block.values[block.valid]
-        # Masks come in long runs, so dropping repeats first spares most of the sort.
-        return np.unique(np.append(values[:1], values[1:][values[1:] != values[:-1]]))
-
-    return masks.kind(mask.bands, np.unique(np.concatenate(list(map(distinct, area.tiles(2048))))))

@@ -10,57 +10,76 @@ import numpy as np
 from rasterio.enums import ColorInterp
 
 from msi_fill.core import bands as naming
-from msi_fill.core.bands import QUALITY_ROLES, RGB, Band
-from msi_fill.core.naming import Location, is_remote, redact
+from msi_fill.core.bands import RGB, Band
+from msi_fill.core.naming import CUBE_SUFFIXES, Location, is_remote, redact
 from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError
 from msi_fill.options import Options
-from msi_fill.sources import products
+from msi_fill.sources import infer, masks, products, radiometry, stac
 from msi_fill.sources.align import at_resolution
-from msi_fill.sources.infer import centre_sample, describe, describe_mask
-from msi_fill.sources.layers import Painted, only
+from msi_fill.sources.layers import Painted
 from msi_fill.sources.products import series_members as series_members
 from msi_fill.sources.raster import ContainerError, open_raster
 
+Source = Location | stac.Item
+
+
+def check_options(options: Options, scenes: Sequence[Scene] = ()) -> None:
+    """Refuse a wrong --sensor, --scale, --offset or --mask- option; given the scenes, also a FILE= that is none."""
+    infer.check_files("--sensor", options.sensor, infer.parse_sensor, scenes)
+    infer.check_files("--scale", options.scale, radiometry.parse_scale, scenes)
+    infer.check_files("--offset", options.offset, radiometry.parse_offset, scenes)
+    masks.given_coding(options)
+
+
+def open_dates(path: Source, options: Options, history: bool = False) -> list[Scene]:
+    """Every acquisition that a source holds: one, or several for a cube or a file that stacks dates.
+
+    A source is a raster that GDAL opens, a NetCDF or Zarr cube, a product, a folder or archive with a file for each
+    band, or a STAC Item. For a `history`, `options.resolution` only picks among the grids that it has: it is
+    resampled once, when it is aligned.
+    """
+    scenes = []
+    for scene in _open(path, options):
+        if scene.metadata.bands[0].palette:
+            raise InputError(f"{scene.name} holds indexes into a colour table; expand it: gdal_translate -expand rgb")
+        scene = infer.describe(
+            _named_by_colour(scene, options.bands), options.bands, sensor=options.sensor, history=history
+        )
+        scenes.append(scene if history else at_resolution(scene, options.resolution))
+    return scenes
+
 
 def open_scene(
-    path: Location, *, bands: Sequence[str] | None = None, resolution: float | None = None, history: bool = False
+    path: Source, *, bands: Sequence[str] | None = None, resolution: float | None = None, history: bool = False
 ) -> Scene:
-    """A raster that GDAL opens, a SAFE or Landsat product, or a folder or archive with a file for each band.
-
-    `bands` names the bands of a source that doesn't. For a `history`, names of another count are ignored, and
-    `resolution` only picks among the grids that it has: it is resampled once, when it is aligned.
-    """
-    scene = _open(path, resolution)
-    if scene.metadata.bands[0].palette:
-        raise InputError(f"{scene.name} holds indexes into a colour table; expand it: gdal_translate -expand rgb")
-    tags = scene.metadata.tags.get(None, {})
-    hint = " ".join(tags.get(key, "") for key in ("SPACECRAFT_ID", "LANDSAT_PRODUCT_ID", "PRODUCT_URI"))
-    scene = describe(_named_by_colour(scene, bands), bands, history=history, hint=hint)
-    return scene if history else at_resolution(scene, resolution)
+    """A source of one date, with its bands named `bands` and at this `resolution`, as `open_dates` gives it."""
+    return _one(open_dates(path, Options(bands=bands, resolution=resolution), history))
 
 
-def open_dates(path: Location, options: Options, history: bool = False) -> list[Scene]:
-    """Every acquisition that a source holds: one, or several for a cube."""
-    return [open_scene(path, bands=options.bands, resolution=options.resolution, history=history)]
+def open_masks(path: Source, options: Options) -> list[Scene]:
+    """One mask, or a cube's for each date. Of a product, its quality layer; of a picture, what isn't black."""
+    found = _open(path, replace(options, resolution=None, keep_bands=None), is_mask=True)
+    return [infer.describe_mask(_painted(mask), options) for mask in found]
 
 
-def open_masks(path: Location, options: Options) -> list[Scene]:
-    """One mask, or a cube's mask for each date."""
-    return [open_mask(path)]
+def open_mask(path: Source) -> Scene:
+    return _one(open_masks(path, Options()))
 
 
-def open_mask(path: Location) -> Scene:
-    """Of a product or stack with a quality layer, that layer; of a picture, what isn't black or transparent."""
-    mask = describe_mask(_open(path, None))
+def _one(scenes: Sequence[Scene]) -> Scene:
+    if len(scenes) > 1:
+        raise InputError(f"{scenes[0].location} holds {len(scenes)} dates, where one is wanted")
+    return scenes[0]
+
+
+def _painted(mask: Scene) -> Scene:
     if suffix := re.search(r"\.(png|jpe?g|webp|bmp)$", mask.name.lower()):
         colours = [band.colour != ColorInterp.alpha for band in mask.metadata.bands]
         least = 128 if suffix[1] in ("jpg", "jpeg", "webp") else 1  # lossy formats ring around every stroke
         if len(colours) > 1 or least > 1:
             return replace(mask, bands=(Band("mask"),), pixels=Painted(mask.pixels, tuple(colours), least))
-    roles = [band.role for band in mask.bands]
-    layers = [roles.index(role) for role in QUALITY_ROLES if role in roles]
-    return only(mask, layers[0]) if layers and len(roles) > 1 else mask
+    return mask
 
 
 def input_files(scene: Scene) -> list[Path]:
@@ -68,17 +87,32 @@ def input_files(scene: Scene) -> list[Path]:
     return list(dict.fromkeys(file.resolve() for file in scene.files))
 
 
-def _open(path: Location, resolution: float | None) -> Scene:
+def _open(path: Source, options: Options, is_mask: bool = False) -> list[Scene]:
+    """The source's dates, with only what it declares."""
+    if isinstance(path, stac.Item) or stac.is_stac(path):
+        items = [path] if isinstance(path, stac.Item) else stac.read_items(path)
+        return [stac.open_item(item, options.resolution, options.keep_bands) for item in items]
     location = _located(path)
     name = re.split(r"[/\\]", redact(location).rstrip("/"))[-1]
-    product = products.product_at(location)
     try:
-        scene = products.open_product(product, resolution) if product else open_raster(location, name)
+        if name.lower().endswith((*CUBE_SUFFIXES, ".nc4")) and os.path.exists(location):
+            from msi_fill.sources.xarray import open_cube  # slow to import
+
+            scenes = open_cube(location, name, is_mask)
+        elif product := products.product_at(location):
+            scenes = [products.open_product(product, options.resolution)]
+        else:
+            scenes = infer.split_dates(open_raster(location, name))
     except ContainerError as container:
         if not container.subdatasets:
             raise
-        scene = products.open_variables(container.subdatasets, name, resolution)
-    return replace(scene, location=redact(location))
+        scenes = [products.open_variables(container.subdatasets, name, options.resolution)]
+    except UnicodeEncodeError:
+        shown = os.fsencode(location).decode(errors="backslashreplace")
+        raise InputError(
+            f"{shown} can't be opened, as its name or that of a file in it isn't UTF-8; rename it"
+        ) from None
+    return [replace(scene, location=redact(location)) for scene in scenes]
 
 
 def _located(path: Location) -> str:
@@ -91,6 +125,8 @@ def _located(path: Location) -> str:
         return os.path.abspath(local)
     if is_remote(text):
         return text
+    if products.product_at(local):
+        return os.path.abspath(local)
     raise InputError(f"{text} doesn't exist")
 
 
@@ -100,7 +136,7 @@ def _named_by_colour(scene: Scene, given: Sequence[str] | None) -> Scene:
     names = [band.name for band in scene.bands]
     if ColorInterp.alpha in colours and not naming.is_known(names[index := colours.index(ColorInterp.alpha)]):
         # GDAL marks the fourth band of any 8-bit file as alpha, though it is often near infrared.
-        sample = centre_sample(scene, [index])
+        sample = infer.centre_sample(scene, [index])
         if len(names) != 4 or not sample.size or np.mean(sample == sample.max()) > 0.5:
             names[index] = "alpha"
     coloured = [colour.name for colour in colours]

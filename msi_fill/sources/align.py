@@ -6,22 +6,30 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-from rasterio._err import CPLE_BaseError
+from affine import Affine
 from rasterio.crs import CRS
-from rasterio.warp import transform, transform_bounds
 
 from msi_fill.core.grid import LON_LAT, Grid, Window
-from msi_fill.core.scene import Block, Scene
+from msi_fill.core.scene import Block, Pixels, Scene
 from msi_fill.errors import InputError, UsageError
-from msi_fill.sources.layers import Derived, Unread, can_be_padded, can_hold, padding, to_stored
+from msi_fill.sources.layers import FILLS, Derived, can_be_padded, can_hold, holds, padding, to_stored
 
 _LATTICE = 32  # pixels between the points that are projected exactly
 _FAR = -1e6  # the place of a point that can't be projected
+
+
+@lru_cache(64)
+def _transformer(source: CRS, target: CRS) -> Any:
+    """What lies beyond a projection's reach becomes infinite."""
+    from pyproj import Transformer  # slow to import, and few runs warp
+
+    return Transformer.from_crs(source.to_wkt(), target.to_wkt(), always_xy=True)
 
 
 @dataclass(frozen=True)
@@ -35,11 +43,11 @@ class GridMap:
         """(2, ...): the places of these columns and rows of the target."""
         xs, ys = np.array(self.target.transform @ (columns, rows))
         if self.source.crs != self.target.crs:
-            try:
-                xs, ys = np.reshape(transform(self.target.crs, self.source.crs, xs.ravel(), ys.ravel()), (2, *xs.shape))
-            except CPLE_BaseError:  # so far away that the source's projection doesn't reach
-                return np.full((2, *xs.shape), _FAR)
+            xs, ys = _transformer(self.target.crs, self.source.crs).transform(xs, ys)
         with np.errstate(invalid="ignore"):
+            if self.source.crs and self.source.crs.is_geographic:  # it may count longitudes past 180, or from 0
+                middle = (self.source.transform @ (self.source.width / 2, self.source.height / 2))[0]
+                xs = xs - 360 * np.round((xs - middle) / 360)
             return np.nan_to_num(np.array(~self.source.transform @ (xs, ys)), nan=_FAR, posinf=_FAR, neginf=_FAR)
 
     def whole_pixel_shift(self) -> tuple[int, int] | None:
@@ -129,19 +137,30 @@ def coarsened(grid: Grid, metres: float | None) -> Grid:
 
 def resample(scene: Scene, grid: Grid, *, average: bool = True, interpolate: bool = False) -> Scene:
     """The scene on `grid`. Layers that aren't spectral always take the nearest pixel."""
+    if scene.layer:
+        scene = replace(scene, layer=resample(placed(scene.layer, scene.grid), grid))
     mapping = GridMap(scene.grid, grid)
     shift = mapping.whole_pixel_shift()
     if shift == (0, 0) and scene.grid.window == grid.window:
         return replace(scene, grid=grid)
     if shift:
-        return replace(scene, grid=grid, pixels=Shifted(scene.pixels, scene.with_pixels(Unread()), shift))
+        return replace(scene, grid=grid, pixels=Shifted(scene, shift))
     shrink = mapping.shrink()
     box = round(shrink) if average and shrink >= 1.5 else 1
     smooth = tuple(scene.spectral) if box > 1 or interpolate else ()
     empty = scene.nodata if scene.nodata is not None and can_hold(scene.dtype, scene.nodata) else 0
     tile = max(int(_MOST_SOURCE_PIXELS / max(shrink, 1)), 1)
-    pixels = Warped(scene.pixels, mapping, scene.dtype, empty, smooth, box, tile, can_be_padded(scene))
+    optical = tuple(scene.spectral[place] for place in scene.optical) if can_be_padded(scene) else ()
+    pixels = Warped(scene.pixels, mapping, scene.dtype, empty, smooth, box, tile, optical)
     return replace(scene, grid=grid, pixels=pixels)
+
+
+def placed(layer: Scene, grid: Grid) -> Scene:
+    """Without a CRS, one of a product's files is taken to cover the same ground as the others."""
+    if layer.grid.is_on_earth and grid.is_on_earth:
+        return layer
+    stretch = Affine.scale(grid.width / layer.grid.width, grid.height / layer.grid.height)
+    return replace(layer, grid=replace(layer.grid, transform=grid.transform @ stretch, crs=grid.crs))
 
 
 def _matching_in_shape(other: Scene, grid: Grid) -> Grid:
@@ -157,17 +176,14 @@ def _matching_in_shape(other: Scene, grid: Grid) -> Grid:
 
 
 @dataclass(frozen=True, eq=False)
-class Shifted(Derived):
+class Shifted(Pixels):
     """The same pixels, counted from another corner."""
 
-    frame: Scene
+    source: Scene
     shift: tuple[int, int]
 
-    def source_window(self, window: Window) -> Window:
-        return window.moved(*self.shift).clipped(self.frame.grid.window)
-
     def read(self, window: Window, bands: Sequence[int]) -> Block:
-        return self.frame.with_pixels(self.source).read(window.moved(*self.shift), bands)
+        return self.source.read(window.moved(*self.shift), bands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +194,7 @@ class Warped(Derived):
     smooth: tuple[int, ...]  # the bands that are interpolated
     box: int  # the side of the square of source pixels that they are averaged over first
     tile: int  # the side of what is warped at once
-    padded: bool
+    optical: tuple[int, ...]  # the bands that tell padding, if there can be any
 
     def source_window(self, window: Window) -> Window:
         return self.mapping.span(window).grown(2 * self.box + 5).clipped(self.mapping.source.window)
@@ -186,9 +202,12 @@ class Warped(Derived):
     def read(self, window: Window, bands: Sequence[int]) -> Block:
         shape = (len(bands), *window.shape)
         block = Block(np.full(shape, self.empty, self.dtype), np.zeros(shape, bool))
-        for tile in window.tiles(self.tile):
-            needed = self.source_window(tile)
-            if not needed.is_empty:
+        tiles = window.tiles(self.tile)
+        while tiles:
+            needed = self.source_window(tile := tiles.pop())
+            if max(needed.shape) > 4 * _MOST_SOURCE_PIXELS:  # it lies across the seam of a map of the whole world
+                tiles += tile.tiles(-(-max(tile.shape) // 2)) if max(tile.shape) > _LATTICE else []
+            elif not needed.is_empty:
                 part = (slice(None), *tile.within(window))
                 self._warp(tile, needed, bands, Block(block.values[part], block.valid[part]))
         return block
@@ -198,17 +217,17 @@ class Warped(Derived):
         nearest, covered = self.mapping.nearest(tile, needed)
         smooth = [position for position, band in enumerate(bands) if band in self.smooth]
         if smooth:
-            spectral = source.values if len(smooth) == len(bands) else source.values[smooth]
-            padded = padding(spectral) if self.padded else np.False_
+            optical = [position for position, band in enumerate(bands) if band in self.optical]
+            padded = padding(source.values, optical) if optical else None
             # OpenCV counts from pixel centres, and centres an even box half a pixel early.
             origin = np.array([needed.left, needed.top])[:, None, None] + 0.5 * (self.box % 2)
             places = (self.mapping.centres(tile) - origin).astype(np.float32)
         for position, (values, valid) in enumerate(zip(source.values, source.valid, strict=True)):
-            if position in smooth and padded.any():
-                valid = valid & ~padded
+            if position in smooth and (fill := holds(values, FILLS) | (padded is not None and padded[position])).any():
+                valid = valid & ~fill
             out.valid[position] = covered if valid.all() else covered & nearest(valid)
             if position in smooth:
-                avoid = [self.empty, 0] if self.padded else [self.empty or None]
+                avoid = [self.empty, 0] if self.optical else [self.empty or None]
                 blended = to_stored(_blend(values, valid, places, self.box), self.dtype, avoid)
                 np.copyto(out.values[position], blended, where=out.valid[position])
             else:
@@ -238,7 +257,7 @@ def aoi_window(aoi: Any, grid: Grid) -> Window:
     `aoi` is GeoJSON (a path, a mapping or anything with `__geo_interface__`), or bounds (four numbers, or a string
     of them). Unless the GeoJSON names a CRS, the numbers are in the scene's CRS, or else longitude and latitude.
     """
-    bounds, crs = _read(aoi)
+    bounds, crs = read_aoi(aoi)
     if crs and not grid.is_on_earth:
         raise InputError("--aoi has a CRS and the scene has none; give bounds in pixels: left,top,right,bottom")
     could_be_degrees = grid.is_on_earth and max(map(abs, bounds[::2])) <= 180 and max(map(abs, bounds[1::2])) <= 90
@@ -252,10 +271,11 @@ def aoi_window(aoi: Any, grid: Grid) -> Window:
 
 
 def _window(bounds: Bounds, crs: CRS | None, grid: Grid) -> Window | None:
-    try:
-        west, south, east, north = bounds if crs == grid.crs else transform_bounds(crs, grid.crs, *bounds)
-    except CPLE_BaseError:  # beyond the reach of the scene's projection
-        return None
+    west, south, east, north = bounds if crs == grid.crs else _transformer(crs, grid.crs).transform_bounds(*bounds)
+    if grid.crs and grid.crs.is_geographic and np.isfinite(west + east):
+        east += 360 * (east < west)
+        turns = 360 * round(((west + east) / 2 - (grid.transform @ (grid.width / 2, 0))[0]) / 360)
+        west, east = west - turns, east - turns
     if not np.isfinite([west, south, east, north]).all():
         return None
     columns, rows = np.round(~grid.transform @ np.array([[west, east, east, west], [south, south, north, north]]), 3)
@@ -264,7 +284,8 @@ def _window(bounds: Bounds, crs: CRS | None, grid: Grid) -> Window | None:
     return Window(top, left, bottom, right).clipped(grid.window)
 
 
-def _read(aoi: Any) -> tuple[Bounds, CRS | None]:
+def read_aoi(aoi: Any) -> tuple[Bounds, CRS | None]:
+    """The area's bounds, and their CRS if it names one."""
     if isinstance(aoi, str | os.PathLike) and os.path.isfile(aoi):
         try:
             return _geojson_bounds(json.loads(Path(aoi).read_bytes()))

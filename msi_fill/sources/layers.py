@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from dask.delayed import delayed
 from scipy import ndimage
 
 from msi_fill.core.grid import Window
 from msi_fill.core.scene import Block, Pixels, Scene
 
-_UNTAGGED_FILLS = (0, -9999, -32768, 65535, float(np.finfo(np.float32).min))
+# Customary and often untagged. 65535 is Sentinel-2's mark of saturation, also once it is scaled.
+FILLS = (-9999, -10000, -28672, -32768, float(np.finfo(np.float32).min), 65535, 6.5535, 6.4535)
+SHIFTED_ZEROS = (-0.1, -0.2, -1000, -2000, 149)  # nodata, once Sentinel-2's or Landsat's scale and offset are applied
 _SHORTEST_PADDING = 5  # pixels in a row or column
 
 
@@ -52,21 +52,41 @@ def can_be_padded(scene: Scene) -> bool:
     return bands > 1 or scene.nodata is None
 
 
-def padding(values: np.ndarray) -> np.ndarray:
-    """(y, x): pixels that hold zero, or another customary fill value, in every band."""
-    first = values[0]
-    padded = np.zeros(first.shape, bool)
-    for fill in _UNTAGGED_FILLS:
-        if can_hold(values.dtype, fill):
-            padded |= first == fill
-    for band in values[1:]:
+def holds(band: np.ndarray, marks: Sequence[float]) -> np.ndarray:
+    """Where a band holds one of these numbers. Most bands hold none, which their range tells sooner."""
+    found = np.zeros(band.shape, bool)
+    marks = [mark for mark in marks if can_hold(band.dtype, mark)]
+    if marks and band.size:
+        low, high = float(np.fmin.reduce(band, axis=None)), float(np.fmax.reduce(band, axis=None))
+        for mark in marks:
+            slack = 1e-6 * abs(mark) if mark % 1 else 0
+            if low - slack <= mark <= high + slack:
+                found |= (band >= mark - slack) & (band <= mark + slack) if slack else band == mark
+    return found
+
+
+def padding(values: np.ndarray, optical: Sequence[int]) -> np.ndarray | None:
+    """(band, y, x): the fill of pixels whose `optical` bands all hold the same fill value. None if there is none.
+
+    The other bands, such as radar, may well have data there.
+    """
+    first = values[optical[0]]
+    if len(optical) >= 3 and values.dtype.kind != "u":  # zero, under whatever scale and offset
+        padded = (first <= 0) | holds(first, FILLS)
+    else:
+        padded = holds(first, (0, *FILLS, *SHIFTED_ZEROS[: 4 * (len(optical) > 1)]))
+    for band in optical[1:]:
         if not padded.any():
             break
-        padded &= band == first
-    if len(values) == 1 and padded.any():  # with no other band to ask, a lone zero is a dark pixel
+        padded &= values[band] == first
+    if len(optical) == 1 and padded.any():  # with no other band to ask, a lone zero is a dark pixel
         run = np.ones((1, _SHORTEST_PADDING), bool)
         padded = ndimage.binary_opening(padded, run) | ndimage.binary_opening(padded, run.T)
-    return padded
+    if not padded.any():
+        return None
+    if len(optical) == len(values):
+        return np.broadcast_to(padded, values.shape)
+    return np.stack([padded & ((band == first) | holds(band, (0, *FILLS, *SHIFTED_ZEROS))) for band in values])
 
 
 def to_stored(numbers: np.ndarray, dtype: np.dtype, avoid: Sequence[float | None]) -> np.ndarray:
@@ -79,7 +99,8 @@ def to_stored(numbers: np.ndarray, dtype: np.dtype, avoid: Sequence[float | None
         return stored
     low, high = max(np.iinfo(dtype).min, -(2**53)), min(np.iinfo(dtype).max, 2**53)
     stored = np.clip(np.rint(numbers, dtype=np.float32 if dtype.itemsize <= 2 else np.float64), low, high).astype(dtype)
-    for value in map(int, banned):
+    least, most = (stored.min(), stored.max()) if stored.size else (1, 0)
+    for value in (int(value) for value in banned if least <= value <= most):
         free = [near for near in (value + 1, value - 1, value + 2, value - 2) if low <= near <= high]
         stored[stored == value] = next((near for near in free if near not in banned), value)
     return stored
@@ -103,34 +124,17 @@ class Stacked(Pixels):
 
 
 class Unread(Pixels):
-    """Stands in for a source that a task doesn't need."""
+    """Stands in where only a grid matters."""
 
     def read(self, window: Window, bands: Sequence[int]) -> Block:
-        raise LookupError(f"{window} was not staged")
+        raise LookupError(f"{window} has no pixels")
 
 
 @dataclass(frozen=True, eq=False)
 class Derived(Pixels):
-    """Pixels computed from a window of `source`, which may be Dask-backed."""
+    """Pixels that are computed from those of `source`."""
 
     source: Pixels
-
-    def source_window(self, window: Window) -> Window:
-        return window
-
-    def staged(self, window: Window) -> Any:
-        needed = self.source_window(window)
-        hollow = replace(self, source=Unread())  # a task must not carry the source's whole graph
-        if needed.is_empty:
-            return hollow
-        loaded = self.source.staged(needed)
-        return self if loaded is self.source else delayed(hollow.over, pure=False)(loaded)
-
-    def over(self, source: Pixels) -> Pixels:
-        return replace(self, source=source)
-
-    def after(self, gate: Any) -> Pixels:
-        return self.over(self.source.after(gate))
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,15 +149,24 @@ class UnderAlpha(Derived):
 
 
 @dataclass(frozen=True, eq=False)
-class ZeroIsNodata(Derived):
+class WithNodata(Derived):
     """A product's band files don't declare the nodata value that its specification gives them."""
 
-    spectral: tuple[int, ...]
+    nodata: tuple[float | None, ...]  # of each band
 
     def read(self, window: Window, bands: Sequence[int]) -> Block:
         block = self.source.read(window, bands)
-        nonzero = not_nodata(block.values, [0 if band in self.spectral else None for band in bands])
-        return Block(block.values, block.valid & nonzero)
+        return Block(block.values, block.valid & not_nodata(block.values, [self.nodata[band] for band in bands]))
+
+
+@dataclass(frozen=True, eq=False)
+class Picked(Derived):
+    """Some of the source's bands."""
+
+    indexes: tuple[int, ...]
+
+    def read(self, window: Window, bands: Sequence[int]) -> Block:
+        return self.source.read(window, [self.indexes[band] for band in bands])
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +183,37 @@ class Painted(Derived):
         return Block(painted.astype(values.dtype), np.ones_like(painted))
 
 
-def only(scene: Scene, index: int) -> Scene:
-    """One band of a file, as a scene."""
-    pixels = Stacked(((scene.pixels, index),), scene.dtype)
-    return replace(scene, bands=(scene.bands[index],), pixels=pixels, metadata=scene.metadata.select([index]))
+@dataclass(frozen=True, eq=False)
+class Flags(Derived):
+    """Layers of 0 and 1 as the bits of one."""
+
+    layers: tuple[int | None, ...]  # for each bit, the source's band
+
+    def read(self, window: Window, bands: Sequence[int]) -> Block:
+        bits = [bit for bit, layer in enumerate(self.layers) if layer is not None]
+        block = self.source.read(window, [layer for layer in self.layers if layer is not None])
+        codes = np.zeros((1, *window.shape), np.uint8)
+        for bit, values, valid in zip(bits, block.values, block.valid, strict=True):
+            codes |= (valid & (values != 0)).view(np.uint8) << bit
+        return Block(codes, np.ones(codes.shape, bool))
+
+
+@dataclass(frozen=True, eq=False)
+class NodataAsValue(Derived):
+    """Valid throughout, with what was not valid set to the nodata value."""
+
+    nodata: float | None
+
+    def read(self, window: Window, bands: Sequence[int]) -> Block:
+        block = self.source.read(window, bands)
+        values, dtype = block.values, block.values.dtype
+        if not block.valid.all():
+            nodata = self.nodata if self.nodata is not None and can_hold(dtype, self.nodata) else None
+            values = np.where(block.valid, values, dtype.type(empty_value(nodata, dtype)))
+        return Block(values, np.broadcast_to(True, values.shape))
+
+
+def only(scene: Scene, *indexes: int) -> Scene:
+    """Some bands of a source, as a scene."""
+    bands, metadata = tuple(scene.bands[index] for index in indexes), scene.metadata and scene.metadata.select(indexes)
+    return replace(scene, bands=bands, pixels=Picked(scene.pixels, tuple(indexes)), metadata=metadata, layer=None)

@@ -1,72 +1,55 @@
 """From a source's stored numbers to reflectance, and back."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import PurePath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from msi_fill.core.bands import Band
+from msi_fill.core.bands import RGB, Band, number_of
 from msi_fill.core.patch import WHITE, Image
 from msi_fill.core.scene import Block, Scene
 from msi_fill.errors import UsageError
-from msi_fill.sources.layers import can_be_padded, padding, to_stored
-from msi_fill.sources.products import LANDSAT_REFLECTANCE
-
-
-def parse(offset: Any) -> dict[str, float | None]:
-    """The DN that stands for zero reflectance, by file name; under "" for all others. None leaves it to the data.
-
-    ESA writes the offset as -1000 and people speak of +1000, so the sign is ignored; 0.1 is the same in reflectance.
-    """
-    if offset is None:
-        return {}
-    if isinstance(offset, Mapping):
-        pairs = [(os.fspath(name), value) for name, value in offset.items()]
-    else:
-        items = offset if isinstance(offset, list | tuple) else str(offset).split(",")
-        pairs = [(name, value) for name, _, value in (str(item).rpartition("=") for item in items)]
-    return {name.strip(): _number(value) for name, value in pairs}
-
-
-def _number(value: Any) -> float | None:
-    if value is None or str(value).strip() == "auto":
-        return None
-    try:
-        size = abs(float(value))
-    except (TypeError, ValueError):
-        size = math.nan
-    if not size < math.inf:
-        raise UsageError(f"--offset takes a number such as 1000 or 0, or FILE=NUMBER; got {value}")
-    return size * 10000 if size < 1 else size
-
-
-def offset_for(scene: Scene, offset: Any) -> float | None:
-    offsets = parse(offset)
-    named = [name for name in offsets if _names(name, scene)]
-    return offsets[max(named, key=len)] if named else offsets.get("")
-
-
-def check_names(offset: Any, scenes: Sequence[Scene]) -> None:
-    """Refuse an offset for a file that isn't there, which would otherwise be ignored in silence."""
-    for name in parse(offset):
-        if name and not any(_names(name, scene) for scene in scenes):
-            raise UsageError(f"--offset names {name}, but the inputs are {', '.join(s.name for s in scenes)}")
-
-
-def _names(name: str, scene: Scene) -> bool:
-    parts = PurePath(name).parts
-    by_path = bool(parts) and PurePath(scene.location).parts[-len(parts) :] == parts
-    return name == scene.name or by_path or (bool(name) and os.path.abspath(name) == scene.location)
-
+from msi_fill.sources import sensors
+from msi_fill.sources.infer import check_files, for_scene
+from msi_fill.sources.layers import FILLS, SHIFTED_ZEROS, can_be_padded, holds, padding, to_stored
+from msi_fill.sources.sensors import LANDSAT_1, LANDSAT_2, PRODUCTS, TEN_THOUSAND, Scaling
 
 DN = 1e-4  # reflectance per Sentinel-2 count
 BASELINE_OFFSET = 1000  # counts added since processing baseline 04.00
 _STRETCH = 0.02, 0.35  # what the 1st and 99th percentiles of other data become
 _FAINTEST_POWER = 1e-6
+_POSSIBLE = -0.5, 6.4  # beyond these reflectances lie only fill values and Sentinel-2's mark of saturation
+_LANDSAT_SATURATED = 20000  # in Collection 1's surface reflectance
+
+
+def parse_offset(value: Any) -> float | None:
+    """ESA writes the offset as -1000 and people speak of +1000, so the sign is ignored. None leaves it to the data."""
+    if value is None or str(value).strip() == "auto":
+        return None
+    if not (size := abs(_number(value))) < math.inf:
+        raise UsageError(f"--offset takes a number such as 1000 or 0, or FILE=NUMBER; got {value}")
+    return size
+
+
+def parse_scale(value: Any) -> float:
+    if not 0 < (scale := _number(value)) < 100:
+        raise UsageError(f"--scale takes the reflectance of one stored unit, such as 0.0001 or 1/65535; got {value}")
+    return scale
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(Fraction(str(value)))
+    except (ValueError, ArithmeticError):
+        return math.nan
+
+
+def check_names(offset: Any, scenes: Sequence[Scene]) -> None:
+    check_files("--offset", offset, parse_offset, scenes)
 
 
 @dataclass(frozen=True)
@@ -78,15 +61,11 @@ class Unit:
     calibrated: bool = False
     floor: float = -np.inf  # the least reflectance that a fill may have
     typical_power: float | None = None
+    marks: tuple[float, ...] = ()  # stored numbers that mean no data, or saturation
 
     @property
     def slope(self) -> float:
         return abs(self.gain / (self.typical_power or 1))
-
-    @property
-    def zero_is_nodata(self) -> bool:
-        """Counts are offset so that 0 is free to mean nodata."""
-        return self.calibrated and self.zero >= 100
 
     def decode(self, stored: np.ndarray, out: np.ndarray) -> None:
         if self.typical_power:
@@ -101,69 +80,165 @@ class Unit:
         return np.exp(np.minimum(stored, 80)) if self.typical_power else stored
 
 
-def choose(scene: Scene, samples: Sequence[np.ndarray], offset: float | None) -> tuple[list[Unit], str]:
-    """Each spectral band's unit, from its sorted samples, and a line that says why. `offset` is the user's."""
+def choose(scene: Scene, samples: Sequence[np.ndarray], offset: float | None, scale: float | None) -> "Radiometry":
+    """Each spectral band's unit, from its sorted samples. The last two are the user's."""
     bands = [scene.bands[index] for index in scene.spectral]
-    optical = [index for index, band in enumerate(bands) if band.role]
-    optical = optical or [index for index, band in enumerate(bands) if not band.is_radar]
-    units, note = _optical(scene, [bands[i] for i in optical], [samples[i] for i in optical], offset)
+    optical = [place for place in scene.optical if not bands[place].is_radar]
+    units, note, darkest = _optical(scene, [bands[i] for i in optical], [samples[i] for i in optical], offset, scale)
     chosen = dict(zip(optical, units, strict=False))
     others = [band.name for index, band in enumerate(bands) if index not in chosen]
     if not chosen:
         note = "not reflectance: each band scaled by its own range"
     elif others:
         note += f"; {', '.join(others)} scaled by range"
-    return [chosen.get(index) or _by_range(band, samples[index]) for index, band in enumerate(bands)], note
+    # The largest 16-bit number is data in a stretched picture, but not beside reflectance or in radar.
+    units = [
+        chosen.get(index) or _by_range(band, samples[index], [f for f in FILLS if f < 0 or chosen or band.is_radar])
+        for index, band in enumerate(bands)
+    ]
+    flags = tuple(np.isin(range(len(bands)), scene.optical if can_be_padded(scene) else []).tolist())
+    return Radiometry(tuple(units), tuple(band.role for band in bands), scene.dtype, scene.nodata, flags, note, darkest)
 
 
 def _optical(
-    scene: Scene, bands: Sequence[Band], samples: Sequence[np.ndarray], offset: float | None
-) -> tuple[list[Unit], str]:
-    """The bands' units if they are reflectance or a picture; otherwise none."""
-    if not bands:
-        return [], ""
-    scalings = [b.scaling if np.isfinite(sum(b.scaling)) and b.scaling[0] > 0 else (1.0, 0.0) for b in bands]
-    bands = [replace(b, scale=scale, offset=shift) for b, (scale, shift) in zip(bands, scalings, strict=True)]
-    tagged = any((band.scale, band.offset) != (1, 0) for band in bands)
-    if scene.dtype.itemsize == 1 and not tagged:
-        return [Unit(WHITE / 255)] * len(bands), "8-bit picture"
-    pooled = np.concatenate(
-        [sample[::4] * band.scale + band.offset for band, sample in zip(bands, samples, strict=True)]
-    )
-    can_be_fractions, named = tagged or scene.dtype.kind == "f", any(band.role for band in bands)
-    # Upper limits apply to the lower quartile, as anything may lie under the mask.
-    low, quartile, high = np.percentile(pooled if pooled.size else [0.1 if can_be_fractions else 1000], [2, 25, 90])
-    if can_be_fractions and low > -0.25 and high > 0.003 and (high <= 2 or (named and quartile < 1)):
-        factor, note = 1.0, "reflectance"
-    elif not tagged and named and _is_landsat_counts(scene, low):
-        scale, shift = LANDSAT_REFLECTANCE
-        bands = [replace(band, scale=scale, offset=shift) for band in bands]
-        factor, note = 1.0, "Landsat Collection 2 DN"
-    elif low > -2500 and quartile <= 15000 and (high > 60 if named else high - low > 300 or not pooled.size):
-        factor, note = DN, "DN / 10000"
-    else:
-        return [], ""
-    if tagged:
-        note = f"scale {bands[0].scale:g} and offset {bands[0].offset:g}, as declared"
-    units = [Unit(band.scale * factor, -band.offset / band.scale, calibrated=True) for band in bands]
-    if offset is not None:
-        units = [replace(unit, zero=offset * DN / unit.gain) for unit in units]
+    scene: Scene, bands: Sequence[Band], samples: Sequence[np.ndarray], offset: float | None, scale: float | None
+) -> tuple[list[Unit], str, dict[str, float]]:
+    """The bands' units if they are reflectance or a picture; why; and their dark counts if the offset is a guess."""
+    readings = _readings(scene, bands, samples, scale) if bands else ()
+    scalings, note, is_settled = next((r for r in readings if scale or _could_be(r[0], bands, samples)), ([], "", True))
+    if not scalings:
+        return [Unit(WHITE / 255)] * len(bands) * (scene.dtype.itemsize == 1), "8-bit picture", {}
+    units = [Unit(gain, -shift / gain, calibrated=True) for gain, shift in scalings]
+    doubt, darkest = _doubt(bands, units, samples), {}
+    if offset is not None:  # in reflectance if below 1; else in counts, which for reflectance are Sentinel-2's
+        counts = [1 / unit.gain if offset < 1 else 1 if unit.gain < 0.05 else DN / unit.gain for unit in units]
+        units = [replace(unit, zero=offset * count) for unit, count in zip(units, counts, strict=True)]
         note = f"{note.partition(' and ')[0]}, offset {offset:g} as given"
-    else:
-        excess, remark = _hidden_offset(scene, bands, _darkest(units, samples, 0.01))
+    elif scene.sensor == "msi" and not scene.has_manifest:
+        levels = zip(bands, _darkest(units, samples, 0.01), strict=True)
+        darkest = {band.role: level / DN for band, level in levels if band.role and level < np.inf}
+        excess, remark = _hidden_offset(scene, darkest, is_settled) if len(darkest) >= 3 else (0, "")
         units = [replace(unit, zero=unit.zero + excess * DN / unit.gain) for unit in units]
-        note += remark
-    lowest = _darkest(units, samples, 0)
-    return [
-        replace(u, zero=round(u.zero, 6), floor=min(DN, least)) for u, least in zip(units, lowest, strict=True)
-    ], note
+        note, darkest = note + remark, darkest if remark and excess >= 0 and not is_settled else {}
+    units = [replace(unit, zero=round(unit.zero, 6), calibrated=bool(scale) or not doubt) for unit in units]
+    units = [
+        replace(unit, floor=min(DN, least), marks=_marks(scene, unit))
+        for unit, least in zip(units, _darkest(units, samples, 0), strict=True)
+    ]
+    return units, note + f"; too {doubt} for reflectance" * bool(doubt), darkest
 
 
-def _is_landsat_counts(scene: Scene, low: float) -> bool:
-    """Collection 2 puts zero reflectance at 7273, above nearly all of Sentinel-2's values."""
-    roles = {band.role for band in scene.bands}
-    landsat = scene.sensor != "msi" or (scene.grid.pixel_size > 25 and not roles & {"rededge1", "nir09"})
-    return landsat and low > 6000
+def _readings(
+    scene: Scene, bands: Sequence[Band], samples: Sequence[np.ndarray], scale: float | None
+) -> Iterator[tuple[list[Scaling], str, bool]]:
+    """The ways to read the bands, the best founded first: their scalings, why, and whether the offset is settled."""
+    declared = [band.scaling if band.scaling[0] > 0 and np.isfinite(band.scaling).all() else (1, 0) for band in bands]
+    is_tagged = any(scaling != (1, 0) for scaling in declared)
+    has_offset = any(band.offset is not None and (band.scale, band.offset) != (1, 0) for band in bands)
+    product = PRODUCTS.get(scene.product or "")
+    is_settled = has_offset or bool(product and product.scaling)
+    every = len(bands)
+    if scale:
+        usual = next((shift for gain, shift in (LANDSAT_1, LANDSAT_2) if math.isclose(gain, scale, rel_tol=1e-3)), 0)
+        shifts = [
+            shift * scale / gain if has_offset else usual * (scene.sensor != "msi" or usual < -0.1)
+            for gain, shift in declared
+        ]
+        yield (
+            [(scale, shift) for shift in shifts],
+            f"scale {scale:g} as given and offset {shifts[0]:g}",
+            is_settled or bool(shifts[0]),
+        )
+    if is_tagged:
+        note = f"scale {declared[0][0]:g}" + (f" and offset {declared[0][1]:g}" if has_offset else "") + ", as declared"
+        yield declared, note, is_settled
+        yield [(gain * DN, shift * DN) for gain, shift in declared], note, is_settled
+    aside = " (its declared scale gives no reflectance)" if is_tagged else ""
+    if product and not product.is_reflectance:
+        return
+    if scene.dtype.itemsize == 1:
+        sun = sensors.morning_sun(scene.grid, scene.date)
+        usual = sensors.thematic_mapper_scalings(scene.product, scene.date, sun, {})
+        scalings = [usual[int(n)] for band in bands if (n := number_of(band.name) or "0").isdigit() and int(n) in usual]
+        if len(scalings) == every:
+            yield scalings, f"{scene.product} with no MTL: its usual gains, and the sun at ten o'clock", True
+        elif product and product.scaling == (1 / 65535, 0):
+            yield [(1 / 255, 0)] * every, f"DN / 255, as in {scene.product} files", True
+        return
+    lows = [float(sample[sample.size // 50]) for sample in samples if sample.size] or [0]
+    if product and product.scaling and (scene.dtype == np.uint16 or product.scaling != (1 / 65535, 0)):
+        gain, shift = product.scaling
+        if min(lows) * gain + shift > shift / 2 or not shift:  # or else it was rescaled, and only the name is left
+            yield (
+                [product.scaling] * every,
+                f"scale {gain:.3g} and offset {shift:g}, as in {scene.product} files{aside}",
+                True,
+            )
+    if scene.dtype.kind == "f":
+        yield [(1, 0)] * every, f"reflectance{aside}", is_settled
+    if landsat := _landsat_counts(scene, bands, lows):
+        level = "Collection 2" if landsat == LANDSAT_2 else "Level 1"
+        yield [landsat] * every, f"taken as Landsat {level} DN{aside}", True
+    yield [TEN_THOUSAND] * every, f"DN / 10000{aside}", is_settled
+
+
+def _landsat_counts(scene: Scene, bands: Sequence[Band], lows: Sequence[float]) -> Scaling | None:
+    """Level 2 puts zero reflectance at 7273 and Level 1 at 5000, above nearly all of Sentinel-2's dark values."""
+    roles = [band.role for band in bands]
+    is_coarse = max(scene.grid.pixel_size, scene.grid.nominal_size) > 25 and not {"rededge1", "nir09"} & set(roles)
+    if not any(roles) or not (scene.sensor in ("oli", "tm") or (scene.sensor == "msi" and is_coarse)):
+        return None
+    # The air lifts the blue of Level 1 far above its other dark values.
+    is_lifted = len(lows) == len(roles) and "blue" in roles and min(lows) < 6800 < lows[roles.index("blue")] - 700
+    if min(lows) > 4800 and scene.sensor != "tm" and (scene.level == "l1c" or (is_lifted and not scene.level)):
+        return LANDSAT_1
+    return LANDSAT_2 if np.median(lows) > 6000 and min(lows) > 4000 else None
+
+
+def _could_be(scalings: Sequence[Scaling], bands: Sequence[Band], samples: Sequence[np.ndarray]) -> bool:
+    """Whether this reading puts the values in the range of reflectance at all."""
+    pooled = np.concatenate([s[::4] * gain + shift for (gain, shift), s in zip(scalings, samples, strict=True)])
+    if not pooled.size:
+        return True
+    # Upper limits apply to the lower quartile, as anything may lie under the mask.
+    low, quartile, high = np.percentile(pooled, [2, 25, 90])
+    if any(band.role for band in bands):
+        return bool(low > -0.25 and quartile <= 1.5 and high > 0.003)
+    is_declared = any(band.scaling != (1, 0) for band in bands)
+    return bool(
+        low > -0.25
+        and (0.003 < high <= 2 if is_declared or scalings[0][0] == 1 else quartile <= 1.5 and high - low > 0.03)
+    )
+
+
+def _doubt(bands: Sequence[Band], units: Sequence[Unit], samples: Sequence[np.ndarray]) -> str:
+    """ "bright" or "dark" if no ground or cloud looks like this, so that the scale must be another."""
+    levels = {
+        band.role: (sample[(np.array([0.5, 0.75, 0.98]) * sample.size).astype(int)] - unit.zero) * unit.gain
+        for band, unit, sample in zip(bands, units, samples, strict=True)
+        if sample.size
+    }
+    infrared = [levels[role] for role in ("nir", "nir08", "swir16") if role in levels]
+    if not (infrared and {"blue", "red"} <= set(levels)):
+        return ""
+    brightest, blue, red = np.max(infrared, axis=0), levels["blue"], levels["red"]
+    # What is brighter than 1 is cloud or snow, and so white. Ground that is brighter in the infrared is never black.
+    if ((brightest > 1.1) & (blue < 0.6 * brightest))[:2].any() or brightest[1] > 2:
+        return "bright"
+    is_land = brightest[0] > 1.5 * max(red[0], blue[0]) > 0
+    return "dark" if max(brightest[2], blue[2]) < (0.06 if is_land else 0.01) else ""
+
+
+def _marks(scene: Scene, unit: Unit) -> tuple[float, ...]:
+    marks = [float(fill) for fill in FILLS if fill < 0 or fill * unit.gain > 1.01]  # a Browser's 65535 is only white
+    marks += [32767] * (scene.dtype == np.int16)
+    product = PRODUCTS.get(scene.product or "")
+    if unit.zero * unit.gain >= 0.01 or (product and product.nodata == 0 and scene.dtype == np.uint8):
+        marks.append(0)  # counts are offset so that 0 is free to mean nodata
+    elif not unit.zero and not (product and product.scaling and not product.scaling[1]):
+        shifts = {"msi": [-0.1], "oli": [-0.1, -0.2], "tm": [-0.2]}.get(scene.sensor or "", [])
+        marks += [round(shift / unit.gain, 6) for shift in shifts]  # and this is that 0, with the offset removed
+    return (*marks, *[_LANDSAT_SATURATED] * (scene.sensor in ("oli", "tm") and (unit.gain, unit.zero) == TEN_THOUSAND))
 
 
 def _darkest(units: Sequence[Unit], samples: Sequence[np.ndarray], share: float) -> list[float]:
@@ -174,23 +249,21 @@ def _darkest(units: Sequence[Unit], samples: Sequence[np.ndarray], share: float)
     ]
 
 
-def _hidden_offset(scene: Scene, bands: Sequence[Band], darkest: Sequence[float]) -> tuple[int, str]:
+def _hidden_offset(scene: Scene, darkest: Mapping[str, float], is_settled: bool) -> tuple[int, str]:
     """The counts that the values are still too high by, and why we think so.
 
     Some band of nearly every scene comes close to zero: cirrus always, else water or shade. The date says nothing,
     since old scenes have been reprocessed, and catalogues' tags are sometimes wrong.
     """
-    dark = min(darkest) / DN
-    roles = {band.role for band in bands} - {None}
-    if scene.sensor != "msi" or scene.nodata_is_outside or len(roles) < 3 or not np.isfinite(dark):
-        return 0, ""
-    if -1000 <= dark < -500:
+    dark, roles = min(darkest.values()), set(darkest)
+    product = PRODUCTS.get(scene.product or "")
+    if -1000.01 <= dark < -500 and not (product and product.scaling):
         return -BASELINE_OFFSET, f", but 0.1 too low (darkest {dark * DN:.2f}): an offset was removed twice"
-    if any(band.offset for band in bands):
-        return 0, ""
+    if is_settled:
+        looks_offset = "cirrus" in roles and dark >= 990
+        return 0, f", though nothing is darker than {dark:.0f} (if it has an offset: --offset 1000)" * looks_offset
     # Atmospheric correction can push some bands of water and shade well below zero, but hardly ever green.
-    green = min((level / DN for band, level in zip(bands, darkest, strict=True) if band.role == "green"), default=0)
-    if dark < (500 if scene.level == "l2a" and green >= BASELINE_OFFSET else 850):
+    if dark < (500 if scene.level == "l2a" and darkest.get("green", 0) >= BASELINE_OFFSET else 850):
         return 0, ", no offset"
     if "cirrus" in roles and dark >= 990:
         return BASELINE_OFFSET, f", less the +1000 offset (darkest {dark:.0f})"
@@ -199,14 +272,14 @@ def _hidden_offset(scene: Scene, bands: Sequence[Band], darkest: Sequence[float]
     return 0, f", no offset assumed, though nothing is darker than {dark:.0f} (if it has one: --offset 1000)"
 
 
-def _by_range(band: Band, sample: np.ndarray) -> Unit:
+def _by_range(band: Band, sample: np.ndarray, marks: Sequence[float]) -> Unit:
     """Radar, temperature, an index or unknown units."""
     if not sample.size:
-        return Unit(1.0)
+        return Unit(1.0, marks=tuple(marks))
     power = float(np.median(sample)) if band.is_radar and sample.min() > 0 and not band.offset else None
     low, high = np.percentile(np.log(sample) if power else sample, [1, 99])
     gain = (_STRETCH[1] - _STRETCH[0]) / float(high - low or abs(high) or 1)
-    return Unit(gain, float(low - _STRETCH[0] / gain), typical_power=power)
+    return Unit(gain, float(low - _STRETCH[0] / gain), typical_power=power, marks=tuple(marks))
 
 
 _LARGEST = 100  # reflectance; beyond it a float's square could overflow
@@ -221,8 +294,10 @@ class Radiometry:
     roles: tuple[str | None, ...]
     dtype: np.dtype
     nodata: float | None
-    padded: bool  # pixels that are zero in every band are missing
+    optical: tuple[bool, ...]  # the bands that tell padding; none where there can be none
     note: str
+    darkest: Mapping[str, float] = field(default_factory=dict)  # counts by role, where they decided the offset
+    otherwise: "Radiometry | None" = None  # with the other offset, where nothing is dark enough to be sure
 
     @property
     def scale(self) -> np.ndarray:
@@ -234,34 +309,39 @@ class Radiometry:
         """Whether the bands with a role are true reflectance, and not just scaled to look like it."""
         return all(unit.calibrated for unit, role in zip(self.units, self.roles, strict=True) if role)
 
+    @property
+    def has_offset(self) -> bool:
+        return any(unit.zero for unit, role in zip(self.units, self.roles, strict=True) if role)
+
     def select(self, positions: Sequence[int]) -> "Radiometry":
         """The same for only these of the spectral bands."""
-        return replace(
-            self, units=tuple(self.units[p] for p in positions), roles=tuple(self.roles[p] for p in positions)
-        )
+        units, roles, optical = (tuple(each[p] for p in positions) for each in (self.units, self.roles, self.optical))
+        return replace(self, units=units, roles=roles, optical=optical)  # type: ignore[arg-type]
 
     def decode(self, block: Block) -> Image:
         """The block's bands are the scene's spectral ones."""
         known = block.valid.copy()
-        if self.padded and (padded := padding(block.values)).any():
+        if any(self.optical) and (padded := padding(block.values, np.flatnonzero(self.optical).tolist())) is not None:
             known &= ~padded
         values = np.empty(block.values.shape, np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             for stored, band, seen, unit in zip(block.values, values, known, self.units, strict=True):
                 unit.decode(stored, out=band)
-                if unit.zero_is_nodata:
-                    seen &= stored != 0
+                if (marked := holds(stored, unit.marks)).any():
+                    seen &= ~marked
                 if stored.dtype.kind == "f" or stored.dtype.itemsize > 2:
+                    if unit.calibrated:
+                        seen &= (band > _POSSIBLE[0]) & (band < _POSSIBLE[1])
                     np.copyto(band, 0, where=~seen)
                     np.clip(band, -_LARGEST, _LARGEST, out=band)
         return Image(values, known, self.roles)
 
     def encode(self, reflectance: np.ndarray) -> np.ndarray:
         """(band, ...) as stored numbers: rounded, in range, and never nodata, padding or the mark of saturation."""
-        avoid = [self.nodata, 0, 65535] if self.padded else [self.nodata]
+        avoid = [self.nodata, 0, 65535] if any(self.optical) else [self.nodata]
         return np.stack(
             [
-                to_stored(np.atleast_1d(unit.encode(band)), self.dtype, avoid).reshape(band.shape)
+                to_stored(np.atleast_1d(unit.encode(band)), self.dtype, [*avoid, *unit.marks]).reshape(band.shape)
                 for band, unit in zip(reflectance, self.units, strict=True)
             ]
         )
@@ -269,13 +349,18 @@ class Radiometry:
 
 def decide(scene: Scene, probes: Sequence[Block], offset: Any = None, scale: Any = None) -> Radiometry:
     """Work out a date's encoding from what it declares and from `probes`, which hold all of its bands."""
-    padded = can_be_padded(scene)
-    chosen, note = choose(scene, _samples(scene, probes, padded), offset_for(scene, offset))
-    roles = tuple(scene.bands[index].role for index in scene.spectral)
-    return Radiometry(tuple(chosen), roles, scene.dtype, scene.nodata, padded, note)
+    samples = _samples(scene, probes, scene.optical if can_be_padded(scene) else [])
+    scale = for_scene(scene, scale, parse_scale)
+    found = choose(scene, samples, for_scene(scene, offset, parse_offset), scale)
+    if not found.darkest or (not found.has_offset and min(found.darkest.values()) < 2000):
+        return found
+    otherwise = choose(scene, samples, 0 if found.has_offset else BASELINE_OFFSET * DN, scale)
+    how = "no offset" if found.has_offset else "less a +1000 offset"
+    note = re.sub(r"offset \S+ as given", f"{how}, as on the dates around it (if not so: --offset)", otherwise.note)
+    return replace(found, otherwise=replace(otherwise, note=note))
 
 
-def _samples(scene: Scene, probes: Sequence[Block], padded: bool) -> list[np.ndarray]:
+def _samples(scene: Scene, probes: Sequence[Block], optical: Sequence[int]) -> list[np.ndarray]:
     """Some of each spectral band's stored numbers that are data, in rising order."""
     spectral = np.array(scene.spectral)[:, None]
     parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in spectral]
@@ -283,8 +368,45 @@ def _samples(scene: Scene, probes: Sequence[Block], padded: bool) -> list[np.nda
         values, valid = (array.reshape(len(array), -1) for array in (probe.values, probe.valid))
         pixels = np.arange(0, values.shape[1], values.shape[1] // _SAMPLES_A_PROBE | 1)  # odd, to move across rows
         values, valid = values[spectral, pixels], valid[spectral, pixels]
-        if padded:
-            valid &= ~padding(values[:, None])[0] & (values != 0)
+        valid &= ~holds(values, (*FILLS, *SHIFTED_ZEROS[:4], *[0] * bool(optical)))
+        if optical and (padded := padding(values[:, None], optical)) is not None:
+            valid &= ~padded[:, 0]
         for part, band, seen in zip(parts, values, valid, strict=True):
             part.append(band[seen])
     return [np.sort(np.concatenate(part)) for part in parts]
+
+
+def follow_neighbours(dates: Sequence[Radiometry], times: Sequence[np.datetime64 | None]) -> list[Radiometry]:
+    """Among dates that are stored alike, one whose dark ground is hidden takes the offset of the nearest others.
+
+    Haze lifts the darkest values as the offset does, but never by 1000 in every band, nor twice by the same amounts.
+    """
+    guessed = [index for index, date in enumerate(dates) if date.darkest]
+    if len(guessed) < 3 or any(times[index] is None for index in guessed):
+        return list(dates)
+    days = {index: float(times[index].astype("M8[D]").astype(int)) for index in guessed}  # type: ignore[union-attr]
+    plain = [index for index in guessed if not dates[index].otherwise and dates[index].darkest.get("green", 0) < 1000]
+
+    def nearest(index: int, among: Sequence[int], count: int) -> list[int]:
+        return sorted((other for other in among if other != index), key=lambda o: abs(days[o] - days[index]))[:count]
+
+    def is_alike(index: int, other: int, lift: float) -> bool:
+        own, theirs = dates[index].darkest, dates[other].darkest
+        slack = {role: 110 + (role not in RGB) * 0.25 * max(theirs[role] + lift - 1000, 0) for role in theirs}
+        return all(abs(own[role] - lift - theirs[role]) <= slack[role] for role in own.keys() & theirs.keys())
+
+    def is_surely_offset(index: int) -> bool:
+        if "cirrus" in dates[index].darkest:
+            return dates[index].darkest["cirrus"] < 1100
+        twins = sum(is_alike(index, other, 0) for other in nearest(index, guessed, 6) if dates[other].has_offset)
+        return not plain or twins > 1 or any(is_alike(index, other, 1000) for other in nearest(index, plain, 4))
+
+    sure = plain + [index for index in guessed if dates[index].has_offset and is_surely_offset(index)]
+    settled = list(dates)
+    for index in set(guessed) - set(sure):
+        votes = [dates[other].has_offset for other in nearest(index, sure, 3)]
+        if (otherwise := dates[index].otherwise) and sum(vote == otherwise.has_offset for vote in votes) > len(
+            votes
+        ) / 2:
+            settled[index] = otherwise
+    return settled

@@ -27,8 +27,7 @@ from msi_fill.core.series import days_between, nearest
 from msi_fill.errors import InputError, UsageError
 from msi_fill.options import Options
 from msi_fill.sources import products, remote
-from msi_fill.sources.align import _read as read_aoi
-from msi_fill.sources.align import aoi_window
+from msi_fill.sources.align import aoi_window, read_aoi
 from msi_fill.sources.layers import only
 from msi_fill.sources.raster import open_raster
 

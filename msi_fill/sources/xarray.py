@@ -1,9 +1,13 @@
 """The grid, bands and dates of an xarray object, from whichever labels its loader left."""
 
+import math
+import os
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +20,61 @@ from rasterio.errors import CRSError
 from msi_fill.core import bands as naming
 from msi_fill.core.bands import Band
 from msi_fill.core.grid import LON_LAT, Grid
+from msi_fill.core.result import COORDINATES, SUMMARY_COORDINATE
+from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError
-from msi_fill.sources.arrays import Stack, dates_of
+from msi_fill.sources.arrays import CHUNK, Stack, dates_of
+from msi_fill.sources.masks import SAYS_CLEAR
+from msi_fill.sources.raster import BandMetadata, Metadata
 
 Labelled = xr.DataArray | xr.Dataset
+
+
+def open_cube(path: str, name: str, is_mask: bool) -> list[Scene]:
+    """Each date of a NetCDF or Zarr file, with the numbers as they are stored. No pixel is read yet."""
+    try:
+        engine = "zarr" if os.path.isdir(path) else "netcdf4"
+        with warnings.catch_warnings(action="ignore"):  # about attributes that we don't use
+            options = {"consolidated": False} if engine == "zarr" else {}
+            data = xr.open_dataset(
+                path, engine=engine, mask_and_scale=False, decode_coords="all", cache=False, **options
+            )
+    except UnicodeEncodeError:
+        raise
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"{name} is no NetCDF or Zarr file, or is truncated or corrupt ({error})".splitlines()[0]
+        ) from None
+    data = data.drop_vars([*COORDINATES.values(), SUMMARY_COORDINATE], errors="ignore")
+    layout = Layout.of(data, name)
+    if layout.times is not None and np.isnat(layout.times).any():
+        raise InputError(f"a time of {name} is missing; give that date its time, or drop it")
+    layout = replace(layout, data=_chunked(layout))
+    files = (
+        tuple(sorted(file for file in Path(path).rglob("*") if file.is_file())) if engine == "zarr" else (Path(path),)
+    )
+    tags = {None: {key: str(value) for key, value in data.attrs.items() if not key.upper().startswith("MSI_FILL_")}}
+    units = [array.attrs.get("units") for array in layout.arrays for _ in range(layout.depth(array))]
+    scenes = []
+    for index, stack in enumerate(layout.stacks()):
+        image = [place for place, band in enumerate(naming.identify(stack.bands)) if band.spectral and not is_mask]
+        scene = stack._scene(image or range(len(stack.bands)), kinds="biuf")
+        described = (BandMetadata(b.name, *b.scaling, unit) for b, unit in zip(stack.bands, units, strict=True))
+        time = None if layout.times is None else layout.times[index].astype("M8[s]")
+        time = time.astype("M8[D]") if time is not None and time == time.astype("M8[D]") else time
+        scenes.append(replace(scene, date=time, files=files, metadata=Metadata(tuple(described), tags)))
+    if not scenes:
+        raise InputError(f"{name} has no dates")
+    return [replace(scenes[0], name=name)] if len(scenes) == 1 else scenes
+
+
+def _chunked(layout: "Layout") -> Labelled:
+    """In pieces that are whole chunks of the file, and large enough that reading many small dates is quick."""
+    data, stored = layout.data, layout.arrays[0].encoding.get("preferred_chunks", {})
+    sides = {dim: max(CHUNK // stored.get(dim, 1), 1) * stored.get(dim, 1) for dim in (layout.y, layout.x)}
+    sides = {dim: min(side, 2 * CHUNK, data.sizes[dim]) for dim, side in sides.items()}
+    dates = {layout.time: max(CHUNK**2 // math.prod(sides.values()), 1)} if layout.time else {}
+    return data.chunk(sides | dates)
 
 
 def grid_of(data: Labelled, y: Hashable, x: Hashable, name: str) -> Grid:
@@ -204,11 +259,11 @@ class Layout:
     def _bands(self, array: xr.DataArray) -> list[Band]:
         """A scale in the attributes is still to be applied. One in the encoding has been, or is no radiometry."""
         numbers = self._band_numbers(array)
-        scales = per_band(array.attrs.get("scales", array.attrs.get("scale_factor", 1)), numbers, 1)
-        offsets = per_band(array.attrs.get("offsets", array.attrs.get("add_offset", 0)), numbers, 0)
-        columns = self._band_names(array, numbers), scales, offsets
+        scales = per_band(array.attrs.get("scales", array.attrs.get("scale_factor")), numbers, None)
+        offsets = per_band(array.attrs.get("offsets", array.attrs.get("add_offset")), numbers, None)
         return [
-            Band(name, scale=float(scale), offset=float(offset)) for name, scale, offset in zip(*columns, strict=True)
+            Band(name, scale=None if scale is None else float(scale), offset=None if offset is None else float(offset))
+            for name, scale, offset in zip(self._band_names(array, numbers), scales, offsets, strict=True)
         ]
 
     def _band_numbers(self, array: xr.DataArray) -> list[int]:
@@ -219,7 +274,7 @@ class Layout:
 
     def _band_names(self, array: xr.DataArray, numbers: list[int]) -> list[str]:
         if array.dtype == bool and self.depth(array) == 1:  # a comparison keeps the name of what was compared
-            return [""]
+            return [str(array.name) if SAYS_CLEAR.search(naming.words_of(str(array.name))) else ""]
         labels = array.coords.get(self.band or "band")
         if labels is not None and labels.dtype.kind in "OUST":
             return [str(label) for label in np.atleast_1d(labels.values).astype(str)]

@@ -195,7 +195,7 @@ class RasterPixels(Pixels):
         self._turn = threading.Lock()
 
     def __reduce__(self) -> tuple:
-        return _unpickle, tuple(getattr(self, each.name) for each in fields(self))
+        return RasterPixels, tuple(getattr(self, each.name) for each in fields(self))
 
     def read(self, window: Window, bands: Sequence[int]) -> Block:
         return remote.run(lambda: self._read(window, bands), self.path, self.urls, self.name, self.opening)
@@ -237,36 +237,21 @@ class RasterPixels(Pixels):
         with self._turn, _reporting(f"{self.name} can't be read to its end: it is truncated or corrupt"):
             dataset = self._dataset
             if dataset is None:
-                self._dataset = dataset = open_dataset(self.path)
-                _opened.append(weakref.ref(self))
-                if len(_opened) > MOST_OPEN_FILES and (oldest := _opened.popleft()()):
-                    oldest._dataset = None  # it closes once its reader, if it has one, is done
+                dataset = open_dataset(self.path)
+                # A remote GeoTIFF is spooled, and a handle that went on where it had stopped would fetch twice as much.
+                if not (self.urls and dataset.driver == "GTiff"):
+                    self._keep(dataset)
             try:
                 yield dataset
             except Exception:
                 self._dataset = None  # another attempt starts afresh
                 raise
 
-
-_KEPT_SECONDS = 60
-_kept: dict[str, RasterPixels] = {}
-_keeping = threading.Lock()
-
-
-def _unpickle(*values: Any) -> RasterPixels:
-    """A worker's tasks share a file's handle, and so its decoded blocks. An idle worker holds no file open."""
-    pixels = RasterPixels(*values)
-    with _keeping:
-        if not _kept:
-            timer = threading.Timer(_KEPT_SECONDS, _let_go)
-            timer.daemon = True
-            timer.start()
-        return _kept.setdefault(pixels.opening, pixels)
-
-
-def _let_go() -> None:
-    with _keeping:
-        _kept.clear()
+    def _keep(self, dataset: DatasetReader) -> None:
+        self._dataset = dataset
+        _opened.append(weakref.ref(self))
+        if len(_opened) > MOST_OPEN_FILES and (oldest := _opened.popleft()()):
+            oldest._dataset = None  # it closes once its reader, if it has one, is done
 
 
 class ContainerError(InputError):
@@ -305,7 +290,9 @@ def _open(path: str, name: str, nodata: float | None, opening: str) -> Scene:
         pixels = RasterPixels(path, name, empty, dtype, metadata.has_stored_mask, tuple(urls), opening)
         metadata = replace(metadata, bands=tuple(replace(band, file=pixels) for band in metadata.bands))
         grid = Grid(dataset.height, dataset.width, dataset.transform, dataset.crs or None)
-        scene = Scene(name, grid, tuple(map(_band, metadata.bands)), dtype, empty[0], pixels, metadata=metadata)
+        block = dataset.block_shapes[0]
+        read = remote.Spooled(pixels, opening, grid.window, block, dtype, dataset.count) if urls else pixels
+        scene = Scene(name, grid, tuple(map(_band, metadata.bands)), dtype, empty[0], read, metadata=metadata)
         return replace(scene, files=tuple(_on_disk(files)), cache_bytes=_cache_bytes(dataset, dtype))
 
 

@@ -1,20 +1,27 @@
 """Reaching servers: retries, timeouts, caches that are never stale, and waits that Ctrl-C can end."""
 
 import os
+import pickle
 import re
+import shutil
+import tempfile
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import rasterio
 import rasterio.shutil
 from rasterio.env import get_gdal_config
 
+from msi_fill.core.grid import Window
 from msi_fill.core.naming import is_on_network, redact
+from msi_fill.core.scene import Block, Pixels
 from msi_fill.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +38,7 @@ DEFAULTS = {
     "GDAL_HTTP_LOW_SPEED_TIME": 10,  # seconds of silence, so a slow line may take as long as it needs
     "GDAL_HTTP_LOW_SPEED_LIMIT": 1,
     "GDAL_HTTP_MULTIRANGE": "SERIAL",  # parallel ranges are neither cached nor retried
-    "CPL_VSIL_CURL_CACHE_SIZE": 512 << 20,
+    "CPL_VSIL_CURL_CACHE_SIZE": 128 << 20,
 }
 _BUSY = (429, 500, 502, 503, 504)
 _ATTEMPTS = 3  # at a transfer that breaks off, which GDAL doesn't retry
@@ -108,6 +115,96 @@ def _forget(url: str) -> None:
         rasterio.shutil.exists(url)
 
 
+class _Spool:
+    """What this process has fetched, in a temporary file with no name, which not even a kill can leave behind."""
+
+    MOST_BYTES = 32 << 30  # and a quarter of the free space; when it is full it starts again
+    IDLE_SECONDS = 120
+
+    def __init__(self) -> None:
+        self._turn, self._used, self._room = threading.Lock(), False, 0
+        self._file: IO[bytes] | None = None
+        self._offsets: dict[object, int] = {}
+
+    def get(self, key: object) -> Any:
+        with self._turn:
+            self._used = True
+            if self._file is None or key not in self._offsets:
+                return None
+            self._file.seek(self._offsets[key])
+            return pickle.load(self._file)
+
+    def put(self, key: object, value: object) -> None:
+        content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        with self._turn, suppress(OSError):  # what can't be kept is fetched again
+            if self._file is None:
+                self._room = min(self.MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                threading.Thread(target=self._close_when_idle, daemon=True).start()
+            if self._file.seek(0, os.SEEK_END) + len(content) > self._room:
+                self._offsets.clear()
+                self._file.truncate(0)
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(content)
+            self._file.flush()
+            self._offsets[key] = offset
+
+    def _close_when_idle(self) -> None:
+        while True:
+            time.sleep(self.IDLE_SECONDS)
+            with self._turn:
+                if not self._used:
+                    self._file, self._offsets = None, {}
+                    return
+                self._used = False
+
+
+_spool = _Spool()
+if hasattr(os, "register_at_fork"):  # a child would share the position in the file
+    os.register_at_fork(after_in_child=_spool.__init__)  # type: ignore[misc]
+
+
+@dataclass(frozen=True, eq=False)
+class Spooled(Pixels):
+    """A remote file whose blocks each process fetches once, though they are screened, surveyed and filled in turn."""
+
+    source: Pixels
+    opening: str
+    extent: Window
+    block: tuple[int, int]
+    dtype: np.dtype
+    count: int  # of bands, which mostly share their blocks
+
+    def read(self, window: Window, bands: Sequence[int]) -> Block:
+        rows, columns = self.block
+        rows *= -(-(1 << 16) // (rows * columns))  # thin strips are kept several at a time
+        whole = Block(np.empty((len(bands), *window.shape), self.dtype), np.empty((len(bands), *window.shape), bool))
+        for top in range(window.top // rows * rows, window.bottom, rows):
+            lefts = range(window.left // columns * columns, window.right, columns)
+            cells = [Window(top, left, top + rows, left + columns).clipped(self.extent) for left in lefts]
+            for cell, layers in self._row(cells, bands).items():
+                part = cell.clipped(window)
+                for position, (values, bits) in enumerate(layers):
+                    valid = np.unpackbits(bits, count=values.size).reshape(values.shape)
+                    whole.values[position, *part.within(window)] = values[part.within(cell)]
+                    whole.valid[position, *part.within(window)] = valid[part.within(cell)]
+        return whole
+
+    def _row(self, cells: Sequence[Window], bands: Sequence[int]) -> dict[Window, list[Any]]:
+        """Each cell's values and packed validity, by band. Those that are missing come in one request."""
+        found = {cell: [_spool.get((self.opening, cell, band)) for band in bands] for cell in cells}
+        if missing := [cell for cell in cells if not all(found[cell])]:
+            span = missing[0].joined(missing[-1])
+            block = self.source.read(span, range(self.count))
+            for cell in missing:
+                values, valid = (array[:, *cell.within(span)] for array in (block.values, block.valid))
+                layers = [(band.copy(), np.packbits(seen)) for band, seen in zip(values, valid, strict=True)]
+                for band, layer in enumerate(layers):
+                    _spool.put((self.opening, cell, band), layer)
+                found[cell] = [layers[band] for band in bands]
+        return found
+
+
 def _setting(key: str) -> float:
     return float(get_gdal_config(key, normalize=False) or DEFAULTS[key])  # type: ignore[arg-type]
 
@@ -165,27 +262,36 @@ def reporting(name: str) -> Iterator[None]:
         raise InputError(redact(f"{name} can't be fetched: {why}")) from None
 
 
-def _first_byte(url: str, name: str, retry: bool) -> "requests.Response | None":
-    """None where only GDAL can reach the file: in a bucket or an archive, or with GDAL's own credentials or proxy."""
+def _ask(url: str, name: str, method: str, retry: bool) -> "requests.Response | None":
+    """The headers that come with a file's first byte.
+
+    None where only GDAL can reach the file: in a bucket or an archive, or with GDAL's own credentials or proxy.
+    """
     url = url.removeprefix("/vsicurl/")
     if not re.match("https?://", url) or any(map(get_gdal_config, _GDAL_ONLY)):
         return None
-    headers, trusted = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}, os.environ.get("GDAL_CURL_CA_BUNDLE")
+    headers = {"Accept-Encoding": "identity"} | ({"Range": "bytes=0-0"} if method == "GET" else {})
+    trusted = os.environ.get("GDAL_CURL_CA_BUNDLE") or True
     with reporting(name), session(retry) as connection:
-        response = connection.get(url, headers=headers, stream=True, timeout=timeout(), verify=trusted or True)
+        response = connection.request(method, url, headers=headers, stream=True, timeout=timeout(), verify=trusted)
         response.close()
         return response
 
 
 def _explain(url: str, name: str) -> None:
     """Raise what is wrong with the server, if anything is. GDAL reports most of it as a corrupt file."""
-    response = _first_byte(url, name, retry=False)
+    response = _ask(url, name, "GET", retry=False)
     if response is not None and response.status_code != 206:
         raise InputError(f"{name} is no raster, or its server doesn't send parts of files; download it first") from None
 
 
 def stamp(url: str, name: str) -> str | None:
     """The server's word on which version of a file it holds."""
-    response = _first_byte(url, name, retry=True)
-    version = response and (response.headers.get("ETag") or response.headers.get("Last-Modified"))
-    return f"{version} {response.headers.get('Content-Range')}" if response and version else None
+    try:
+        response = _ask(url, name, "HEAD", retry=False)
+    except InputError:  # a signature may be good for GET alone
+        response = _ask(url, name, "GET", retry=True)
+    headers: Mapping[str, str] = {} if response is None else response.headers
+    version = headers.get("ETag") or headers.get("Last-Modified")
+    size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+    return version and f"{version} {size}"

@@ -9,6 +9,7 @@ from msi_fill.errors import FitError, InputError, MsiFillError, OutputError, Too
 
 if TYPE_CHECKING:
     from msi_fill.api import Quality, fill, fill_file, fill_files
+    from msi_fill.output.analysis import open_filled
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,10 +23,11 @@ __all__ = [
     "fill",
     "fill_file",
     "fill_files",
+    "open_filled",
 ]
 
 # Imported on first use, so that `msi-fill --help` loads no numerical library.
-_HOMES = dict.fromkeys(("Quality", "fill", "fill_file", "fill_files"), "api")
+_HOMES = dict.fromkeys(("Quality", "fill", "fill_file", "fill_files"), "api") | {"open_filled": "output.analysis"}
 
 
 def __getattr__(name: str) -> Any:

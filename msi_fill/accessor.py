@@ -74,17 +74,48 @@ class MsiAccessor:
 
     @property
     def quality(self) -> xr.Dataset:
-        """Of a filled object: `source`, `error90`, `reason`, `days` and `conflict` and `band_error90`."""
+        """Of a filled object: `source`, `error90`, `reason`, `days`, `conflict` and `band_error90`."""
         from msi_fill.output.xarray import quality
 
-        return quality(self._data)
+        return quality(self._with_quality)
 
     @property
     def summary(self) -> Summary | list[Summary]:
         """Of a filled object: what was done, and the self-check. With a time axis, a list with one for each date."""
         from msi_fill.output.xarray import summary
 
-        return summary(self._data)
+        return summary(self._with_quality)
+
+    @takes_options
+    def index(self, name: str = "ndvi", bands: str | Sequence[str] | None = None) -> xr.Dataset:
+        """A normalised difference of reflectances, as `name`, and `error90`, which its error is within 9 times in 10.
+
+        Args:
+            name: ndvi, ndwi, ndmi or nbr; or with `bands`, any name for the result.
+            bands: Any two bands, by name or by role, for (first - second) / (first + second).
+        """
+        from msi_fill.output.analysis import index
+
+        return index(self._data, name, bands)
+
+    @takes_options
+    def field_means(
+        self, fields: Any, name: str = "ndvi", bands: str | Sequence[str] | None = None, *, key: str | None = None
+    ) -> xr.Dataset:
+        """An index's mean over each field, with `error90`, and the shares of the field that are `filled` and `empty`.
+
+        Pixels count by the area that the field covers of them, and empty ones are left out.
+
+        Args:
+            fields: Polygons: a GeoJSON file or mapping, a GeoDataFrame, or a list of shapes. Unless they name a CRS,
+                they are in longitude and latitude if they can be, and otherwise in this object's CRS.
+            name: As for `index`.
+            bands: As for `index`.
+            key: The property that labels each field. Default: its id, or else its position from 0.
+        """
+        from msi_fill.output.analysis import field_means
+
+        return field_means(self._data, fields, name, bands, key=key)
 
     def without_quality(self) -> Any:
         """A filled object less the coordinates that carry its quality."""
@@ -93,7 +124,17 @@ class MsiAccessor:
         return self._data.drop_vars(QUALITY_COORDINATES, errors="ignore")
 
     def plot(self, before: xr.DataArray | xr.Dataset | None = None) -> Figure:
-        """Draw one filled date in true colour and SWIR with its gaps and errors, beside `before` if that is given."""
+        """Draw one filled date in true colour and SWIR with its gaps and errors.
+
+        Args:
+            before: The object that was filled, to draw beside it.
+        """
         from msi_fill.output.xarray import plot
 
-        return plot(self._data, before)
+        return plot(self._with_quality, before)
+
+    @property
+    def _with_quality(self) -> Any:
+        from msi_fill.output.analysis import with_quality
+
+        return with_quality(self._data)

@@ -3,7 +3,6 @@
 import difflib
 import functools
 import inspect
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -106,6 +105,7 @@ def takes_options(function: Callable[P, R]) -> Callable[P, R]:
             raise UsageError(f"{function.__name__}() has no option {name}; try {', '.join(likely)}")
         return function(*args, **keywords)
 
-    lines = "\n".join(f"{each.name}: {each.metadata['help']}" for each in fields(Options) if each.name in known)
-    checked.__doc__ = f"{inspect.getdoc(function)}\n{textwrap.indent(lines, '    ')}"
+    own = inspect.getdoc(function) or ""
+    shared = [each for each in fields(Options) if each.name in known and f"    {each.name}: " not in own]
+    checked.__doc__ = "\n".join([own, *(f"    {each.name}: {each.metadata['help']}" for each in shared)])
     return checked

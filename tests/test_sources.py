@@ -49,7 +49,12 @@ def test_a_safe_opens_as_a_folder_a_zip_or_its_manifest(safe, place):
     for path in (safe, archive, safe / "MTD_MSIL2A.xml"):
         scene = open_scene(path)
         assert [band.name for band in scene.bands] == ["B01", "B02", "B03", "B04", "B08", "B8A", "B11", "B12", "SCL"]
-        assert (scene.level, str(scene.date), scene.nodata, scene.nodata_is_outside) == ("l2a", "2023-05-04T10:00:00", 0, True)
+        assert (scene.level, str(scene.date), scene.nodata, scene.nodata_is_outside) == (
+            "l2a",
+            "2023-05-04T10:00:00",
+            0,
+            True,
+        )
         values = whole(pickle.loads(pickle.dumps(scene))).values
         np.testing.assert_array_equal(values[3], place.scene[3] + 1000)
         np.testing.assert_array_equal(values[0], place.scene[0, ::6, ::6].repeat(6, 0).repeat(6, 1) + 1000)

@@ -6,9 +6,11 @@ import cv2
 import numpy as np
 
 from msi_fill.core.patch import grow
+from msi_fill.core.scene import Scene
 
 TOLERANCE = 1.3  # how far the data may stay from a straight edge
 SHORTEST_EDGE, LONG_EDGE = 24, 50
+STRIPES_BEGAN = np.datetime64("2003-05-31")
 THINNEST = 2  # a sliver along the border is no swath edge
 
 
@@ -16,6 +18,12 @@ def joined(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """The patches of `pixels` that hold a seed."""
     count, labels = cv2.connectedComponents(np.ascontiguousarray(pixels).view(np.uint8))
     return (np.bincount(labels[pixels & seeds], minlength=count) > 0)[labels]
+
+
+def reaching_border(cells: np.ndarray) -> np.ndarray:
+    border = np.ones_like(cells)
+    border[1:-1, 1:-1] = False
+    return joined(cells, border)
 
 
 def outside(empty: Sequence[np.ndarray], nodata_is_outside: bool) -> np.ndarray:
@@ -37,9 +45,12 @@ def is_clipped(shore: np.ndarray) -> bool:
     return bool(shore[1] >= max(0.1 * shore[0], SHORTEST_EDGE))
 
 
-def is_striped(side: np.ndarray) -> bool:
-    """Whether the nodata along one side of the scene comes in many short runs, as Landsat 7's does."""
-    return bool(np.count_nonzero(side[1:] & ~side[:-1]) >= 3 and side.mean() < 0.5)
+def is_striped(scene: Scene, side: np.ndarray) -> bool:
+    """Whether thin nodata that the dates share is Landsat 7's stripes: by the sensor, or by how they meet one side."""
+    is_late = scene.date is None or scene.date >= STRIPES_BEGAN
+    if scene.sensor == "tm" and is_late and "4-5" not in (scene.product or ""):
+        return True
+    return bool(np.count_nonzero(side[1:] > side[:-1]) >= 3 and side.mean() < 0.5)
 
 
 def beyond_swath(empty: np.ndarray) -> np.ndarray:

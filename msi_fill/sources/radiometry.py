@@ -329,6 +329,7 @@ class Radiometry:
                 unit.decode(stored, out=band)
                 if (marked := holds(stored, unit.marks)).any():
                     seen &= ~marked
+                    band[marked] = 0
                 if stored.dtype.kind == "f" or stored.dtype.itemsize > 2:
                     if unit.calibrated:
                         seen &= (band > _POSSIBLE[0]) & (band < _POSSIBLE[1])

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ from rasterio.errors import RasterioError
 from rasterio.warp import transform_geom
 
 from msi_fill.core.bands import Band, select, split_names
-from msi_fill.core.grid import LON_LAT, Grid
+from msi_fill.core.grid import LON_LAT, Grid, Window
 from msi_fill.core.naming import CUBE_SUFFIXES, Location, redact
 from msi_fill.core.patch import Source
-from msi_fill.core.result import COORDINATES, LAYER_TYPES, SUMMARY_COORDINATE, Summary, layer_attributes
+from msi_fill.core.result import COORDINATES, LAYER_TYPES, SUMMARY_COORDINATE, Filled, Summary, layer_attributes
 from msi_fill.errors import InputError, UsageError
 from msi_fill.output.cube import variable_names
 from msi_fill.output.provenance import PREFIX
 from msi_fill.quality import indices
-from msi_fill.sources.raster import open_dataset
+from msi_fill.sources.raster import open_dataset, open_raster
 from msi_fill.sources.xarray import Labelled, Layout
 
 ERROR90, SOURCE = COORDINATES["error90"], COORDINATES["source"]
@@ -59,7 +60,7 @@ def with_quality(data: Any) -> Any:
     """`data` with its quality file attached, if it is a filled GeoTIFF as rioxarray opens it, or a part of one."""
     arrays = [data] if isinstance(data, xr.DataArray) else list(data.values())
     path = next((each.encoding["source"] for each in (data, *arrays) if "source" in each.encoding), None)
-    if ERROR90 in data.coords or not path or f"{PREFIX}VERSION" not in data.attrs:
+    if ERROR90 in data.coords or not path or f"{PREFIX}SCENE" not in data.attrs:
         return data
     quality_path = re.sub(r"(\.\w+)?(\?.*)?$", r".quality.tif\2", path, count=1)
     try:
@@ -87,6 +88,19 @@ def with_quality(data: Any) -> Any:
             attributes["packing"] = json.dumps([packing[place] for place in spectral])
         coordinates[COORDINATES[name]] = xr.Variable(variable.dims, variable.data, attributes)
     return data.assign_coords(coordinates)
+
+
+def replay(image: Path, quality: Path) -> tuple[Summary, tuple[int, int], Iterator[Filled]]:
+    """A finished output's summary and shape, and its windows much as they were written."""
+    scene, layers = (open_raster(str(path), path.name) for path in (image, quality))
+    with open_dataset(image) as dataset:
+        summary = _summary_of(dataset.tags())
+
+    def read(window: Window) -> Filled:
+        block, found = scene.read(window), layers.read(window).values
+        return Filled(window, block.values, block.valid, found, Counter(), np.empty(0))
+
+    return summary, scene.grid.window.shape, map(read, scene.grid.window.tiles(1024))
 
 
 def _summary_of(tags: Mapping[str, str]) -> Summary:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -47,8 +47,10 @@ def variable_names(bands: Sequence[str]) -> list[str]:
 class _NetCdf:
     def __init__(self, path: Path, sizes: Mapping[str, int]) -> None:
         import netCDF4
+        from xarray.backends import NetCDF4DataStore
 
         self._file = netCDF4.Dataset(path, "w")
+        self.lock = NetCDF4DataStore(self._file).lock  # HDF5 isn't safe on threads, and xarray may be reading a cube
         for name, size in sizes.items():
             self._file.createDimension(name, size)
 
@@ -71,7 +73,7 @@ class _NetCdf:
         self._file.close()
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # it is closed, or the write that failed has been reported
+        with self.lock, suppress(RuntimeError):  # it is closed, or the write that failed has been reported
             self._file.close()
 
 
@@ -82,6 +84,7 @@ class _Zarr:
         import zarr
 
         self._sizes, self._group = sizes, zarr.open_group(path, mode="w-", zarr_format=2)
+        self.lock = nullcontext()  # each date has chunks of its own
 
     def create(
         self, name: str, dims: Sequence[str], dtype: np.dtype, attributes: dict, chunks: Any, nodata: Any
@@ -119,7 +122,7 @@ class Cube:
         path: Path,
         is_zarr: bool,
         grid: Grid,
-        times: Sequence[np.datetime64 | None],
+        times: Sequence[Any],
         bands: Sequence[OutputBand],
         dtype: np.dtype,
         nodata: float | None,
@@ -132,7 +135,7 @@ class Cube:
         self._blocks: dict[int, list[WholeBlocks]] = {}
         with checked(path, CHUNK**2):
             sizes = dict(zip(DIMENSIONS, (len(times), *grid.window.shape), strict=True))
-            self._store = (_Zarr if is_zarr else _NetCdf)(path, sizes)
+            self._store: _Zarr | _NetCdf = (_Zarr if is_zarr else _NetCdf)(path, sizes)
             self._write_times(times)
             self._located = self._write_grid(grid)
             self._variables = self._create_bands(bands, dtype, packing), self._create_quality(bands, packing)
@@ -152,11 +155,12 @@ class Cube:
             for variables, stack, blocks in zip(self._variables, stacks, self._blocks[date], strict=True):
                 for window, layers in blocks.add(filled.window, stack):
                     for variable, layer in zip(variables, layers, strict=True):
-                        variable[date, *window.within()] = layer.astype(variable.dtype, copy=False)
+                        with self._store.lock:
+                            variable[date, *window.within()] = layer.astype(variable.dtype, copy=False)
 
     def finish(self, summaries: Sequence[Summary], tags: Mapping[str, str]) -> None:
         texts = [to_json(replace(each, settings=without_folders(each.settings)).to_dict()) for each in summaries]
-        with checked(self._path):
+        with checked(self._path), self._store.lock:
             self._write(SUMMARY_COORDINATE, ["time"], np.array(texts), {"long_name": "what was done, as JSON"})
             # As the dataset's attribute: on a variable, GDAL would take these for its longitudes and latitudes.
             coordinates = [name for name in _COORDINATES if name != GRID_MAPPING or self._located]
@@ -165,9 +169,7 @@ class Cube:
     def _write(self, name: str, dims: Sequence[str], values: np.ndarray, attributes: dict[str, Any]) -> None:
         self._store.create(name, dims, values.dtype, attributes, None, None)[...] = values
 
-    def _write_times(self, times: Sequence[np.datetime64 | None]) -> None:
-        if any(time is None for time in times):
-            return self._write("time", ["time"], np.arange(len(times)), {"long_name": "position; dates are unknown"})
+    def _write_times(self, times: Sequence[Any]) -> None:
         exact = np.array(times, "M8[ns]")
         unit = next(unit for unit, code in _TIME_UNITS.items() if (exact.astype(f"M8[{code}]") == exact).all())
         attributes = {"standard_name": "time", "axis": "T", "units": f"{unit} since 1970-01-01", "calendar": "standard"}
@@ -210,17 +212,3 @@ class Cube:
                 create(COORDINATES[name], DIMENSIONS, dtype, attributes | self._located, self._chunks, nodata)
             )
         return variables
-
-
-def read_tags(path: Path) -> dict[str, Any]:
-    """A cube's own attributes; none if it can't be read."""
-    with suppress(OSError, ValueError):
-        if path.is_dir():
-            import zarr
-
-            return dict(zarr.open_group(path, mode="r").attrs)
-        import netCDF4
-
-        with netCDF4.Dataset(path) as file:
-            return {name: file.getncattr(name) for name in file.ncattrs()}
-    return {}

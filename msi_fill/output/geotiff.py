@@ -209,6 +209,15 @@ class GeoTiff:
             yield from blocks.add(window, valid > 0)
 
 
+def declared_scaling(scene: Scene, kept: Sequence[int], bands: Sequence[OutputBand]) -> list[tuple[float, float]]:
+    """Each written band's scale and offset. A STAC Item's may be absent or impossible, so it gets those that were used."""
+    from_item = bool(scene.metadata and scene.metadata.item)
+    return [
+        (band.scale, round(band.offset, 9) + 0) if from_item and band.is_reflectance else scene.bands[index].scaling
+        for index, band in zip(kept, bands, strict=True)
+    ]
+
+
 class Picture(GeoTiff):
     """A date in true colour, as an 8-bit COG in which 0 is nodata."""
 
@@ -234,7 +243,7 @@ class Writer:
         grid: Grid,
         kept: Sequence[int],
         threads: int,
-        bands: Sequence[OutputBand] = (),
+        bands: Sequence[OutputBand],
     ) -> None:
         self._destination, self._stage, self._grid, self._threads = destination, stage, grid, threads
         self._scene, self._kept, self._bands = scene, list(kept), bands
@@ -287,6 +296,8 @@ class Writer:
             image.descriptions = [scene.bands[index].name for index in self._kept]
         else:
             scene.metadata.select(self._kept).write(image)
+        if scene.metadata and scene.metadata.item:
+            image.scales, image.offsets = zip(*declared_scaling(scene, self._kept, self._bands), strict=True)
         roles = [scene.bands[index].role for index in self._kept]
         if set(RGB) <= set(roles) and set(image.colorinterp) <= {ColorInterp.gray, ColorInterp.undefined}:
             colours = {roles.index(role): ColorInterp[role] for role in RGB}

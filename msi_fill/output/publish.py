@@ -2,14 +2,17 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
+from msi_fill.core.naming import CUBE_SUFFIXES
 from msi_fill.errors import OutputError
 
 SIDECARS = (".aux.xml", ".ovr", ".msk")  # GDAL reads these as part of the raster that they are named after
@@ -34,8 +37,9 @@ class Stage:
             if (staged := Path(f"{self.path(final)}{sidecar}")).exists()
         ]
         for staged, _ in arriving:
-            with staged.open("rb+") as file:
-                os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+            for path in filter(Path.is_file, [staged, *staged.rglob("*")]):
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
         leaving = [(path, self.folder / f"{path.name}.old") for path in outdated]
         with ExitStack() as undo:
             for source, target in leaving + arriving:
@@ -108,21 +112,50 @@ def file_ids(paths: Iterable[Path]) -> frozenset[FileId]:
     return frozenset((status.st_dev, status.st_ino) for status in (path.stat() for path in paths if path.exists()))
 
 
+def page_subject(path: Path) -> str | None:
+    """What one of our pages says that it is about. None for any other file."""
+    with suppress(OSError), path.open(errors="replace") as file:
+        if found := re.search(r'<meta name="generator" content="msi-fill ([^"]*)">', file.read(1000)):
+            return found[1]
+    return None
+
+
+def cube_tags(path: Path) -> dict[str, Any]:
+    """A cube's own attributes; none if it can't be read."""
+    import xarray as xr
+
+    engine = {"engine": "zarr", "consolidated": True} if path.is_dir() else {"engine": "netcdf4"}
+    with suppress(OSError, ValueError, KeyError), xr.open_dataset(path, decode_cf=False, **engine) as cube:  # type: ignore[arg-type]
+        return dict(cube.attrs)
+    return {}
+
+
 @dataclass(frozen=True)
 class Destination:
+    """An output, and the companions that are named after it."""
+
     output: Path
     overwrite: bool = False
     cog: bool = False
     with_report: bool = False
     inputs: frozenset[FileId] = frozenset()  # never replaced
     with_picture: bool = False
+    with_item: bool = False
+
+    @property
+    def is_zarr(self) -> bool:
+        return self.output.suffix.lower() == ".zarr"
 
     def layer(self, name: str) -> Path:
         return self.output.with_suffix(f".{name}.tif")
 
     @property
     def quality(self) -> Path:
-        return self.layer("quality")
+        return self.output if self.output.suffix.lower() in CUBE_SUFFIXES else self.layer("quality")
+
+    @property
+    def item(self) -> Path | None:
+        return self.output.with_suffix(".json") if self.with_item else None
 
     @property
     def report(self) -> Path | None:
@@ -130,21 +163,33 @@ class Destination:
 
     def companions(self, layers: Iterable[str] = ()) -> list[Path]:
         layers = dict.fromkeys([*layers, *["picture"] * self.with_picture])
-        return [self.quality, *map(self.layer, layers), *filter(None, [self.report])]
+        paths = [self.quality, *map(self.layer, layers), self.report, self.item]
+        return [path for path in paths if path and path != self.output]
+
+    def orphans(self) -> list[Path]:
+        """The report of a refusal, which gives way to the next attempt."""
+        report = self.output.with_suffix(REPORT_SUFFIX)
+        return [report] if not self.output.exists() and page_subject(report) == "refusal" else []
 
     def paths(self, layers: Iterable[str] = ()) -> list[Path]:
         """In the order of publishing: the output comes last, so where it exists, the rest does."""
         return [*self.companions(layers), self.output]
 
     def is_input(self, path: Path) -> bool:
-        return bool(file_ids([path]) & self.inputs)
+        return bool(file_ids([path, *(path.rglob("*") if self._is_store(path) else ())]) & self.inputs)
+
+    def _is_store(self, path: Path) -> bool:
+        """The only kind of folder that is ever replaced."""
+        return (
+            self.is_zarr and path == self.output and any((path / name).is_file() for name in (".zgroup", "zarr.json"))
+        )
 
     def check(self, paths: Iterable[Path], replaceable: Iterable[Path]) -> None:
         """Refuse to write `paths` over an input or, unless told to, over a file that isn't `replaceable`."""
         for path in paths:
             if self.is_input(path):
                 raise OutputError(f"{path} is an input and is never overwritten; choose another name with -o")
-            if path.is_dir():
+            if path.is_dir() and not self._is_store(path):
                 raise OutputError(f"{path} is a folder; choose another name with -o")
             if os.path.lexists(path) and not self.overwrite and path not in replaceable:
                 raise OutputError(f"{path} exists; pass --overwrite to replace it")
@@ -152,4 +197,5 @@ class Destination:
     def outdated(self, paths: Iterable[Path]) -> list[Path]:
         """Those of `paths` that exist, with the overviews and statistics that a GIS saved beside them."""
         candidates = [Path(f"{path}{sidecar}") for path in dict.fromkeys(paths) for sidecar in ("", *SIDECARS)]
-        return [path for path in candidates if os.path.lexists(path) and not path.is_dir() and not self.is_input(path)]
+        files = [path for path in candidates if os.path.lexists(path) and (self._is_store(path) or not path.is_dir())]
+        return [path for path in files if not self.is_input(path)]

@@ -1,7 +1,7 @@
 """Self-contained HTML pages: one about a fill, and one about a series."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,7 @@ class Report:
         thumbnails = self.thumbnails
         return _render(
             "report.html",
+            subject="refusal" if summary.refusal else "fill",
             summary=summary,
             shape=self.shape,
             step=thumbnails.step,
@@ -135,8 +136,15 @@ class FrameMaker:
         return Frame(summary, self.shape, before if self._has_before else None, after, outline, ndvi)
 
 
-def series_page(title: str, frames: Sequence[Frame]) -> str:
-    """A date slider, a strip of all dates, and NDVI curves with their bounds."""
+def frame_of(summary: Summary, shape: tuple[int, int], windows: Iterable[Filled]) -> Frame:
+    maker = FrameMaker(shape, summary.bands)
+    for filled in windows:
+        maker.add(filled)
+    return maker.frame(summary)
+
+
+def series_page(title: str, frames: Sequence[Frame], subject: str) -> str:
+    """A date slider, a strip of all dates, and NDVI curves with their bounds. A rerun knows it by its `subject`."""
     frames = sorted(frames, key=lambda frame: frame.summary.time or "")
     summaries = [frame.summary for frame in frames]
     times = np.arange(len(frames), dtype=float)
@@ -148,6 +156,7 @@ def series_page(title: str, frames: Sequence[Frame]) -> str:
     return _render(
         "series.html",
         title=title,
+        subject=subject,
         frames=frames,
         labels=date_labels(summaries),
         shape=frames[0].shape,

@@ -1,6 +1,7 @@
 """What the engine hands back: filled windows, and a summary of each date."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -20,6 +21,7 @@ LAYER_TYPES = {name: np.dtype("float32" if name in ("error90", "days") else "uin
 GAP_REASONS = ("nodata", "cloud", "shadow", "mask")
 # "filled" is split by the gap's reason. The three after the reasons are also among the filled pixels.
 COUNTS = ("pixels", "filled", *GAP_REASONS, "corrected", "interpolated", "conflict", "empty", "outside")
+_DATED = re.compile(r"[^\s(]*?((?:19|20)\d\d)-?([01]\d)-?([0-3]\d)[^\s,;:)]*")  # a name with a day in it
 
 
 def layer_attributes(name: str, bands: Sequence[str], roles: Sequence[str | None] = ()) -> dict[str, Any]:
@@ -230,9 +232,12 @@ def table(summaries: Sequence[Summary]) -> list[str]:
     optional = ("corrected", "interpolated", "conflict", "empty")
     shares = ["filled", *(name for name in optional if any(summary.counts[name] for summary in summaries))]
     rows = [["date", *shares, "RMSE", "paste", "histories"]]
-    remarks: dict[str, list[str]] = {}
+    remarks: dict[str, list[tuple[str, str]]] = {}  # those that differ only in the file that they name are one
     for label, summary in zip(labels, summaries, strict=True):
-        check, used = summary.self_check, [label_of.get(name, name) for name in summary.histories]
+        check, used = (
+            summary.self_check,
+            [label_of.get(name) or _DATED.sub(r"\1-\2-\3", name) for name in summary.histories],
+        )
         scores = [check and check.rmse, check and check.paste_rmse]
         rows.append(
             [
@@ -244,14 +249,16 @@ def table(summaries: Sequence[Summary]) -> list[str]:
         )
         own = [f"values: {note}" for note in summary.radiometry.values()][:1]
         for remark in (*own, *summary.notes, *(f"warning: {warning}" for warning in summary.warnings)):
-            remarks.setdefault(remark, []).append(label)
+            remarks.setdefault(_DATED.sub("", remark), []).append((remark, label))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]]).rstrip() for row in rows
     ]
-    return lines + [
-        f"{remark} [{'all dates' if len(dates) == len(labels) else _some(dates)}]" for remark, dates in remarks.items()
-    ]
+    for alike in remarks.values():
+        texts, dates = (list(dict.fromkeys(column)) for column in zip(*alike, strict=True))
+        others = f", and likewise for {len(texts) - 1} more" * (len(texts) > 1)
+        lines.append(f"{texts[0]}{others} [{'all dates' if len(dates) == len(labels) else _some(dates)}]")
+    return lines
 
 
 def _some(names: Sequence[str], most: int = 3) -> str:

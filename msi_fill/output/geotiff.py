@@ -210,7 +210,7 @@ class GeoTiff:
 
 
 def declared_scaling(scene: Scene, kept: Sequence[int], bands: Sequence[OutputBand]) -> list[tuple[float, float]]:
-    """Each written band's scale and offset. A STAC Item's may be absent or impossible, so it gets those that were used."""
+    """Each written band's scale and offset. An Item's may be absent or impossible, so it gets those that were used."""
     from_item = bool(scene.metadata and scene.metadata.item)
     return [
         (band.scale, round(band.offset, 9) + 0) if from_item and band.is_reflectance else scene.bands[index].scaling

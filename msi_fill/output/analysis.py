@@ -113,13 +113,7 @@ def _summary_of(tags: Mapping[str, str]) -> Summary:
 
 
 def index(data: Labelled, name: str = "ndvi", bands: str | Sequence[str] | None = None) -> xr.Dataset:
-    """A normalised difference of reflectances, as `name`, and `error90`, which its error is within 9 times in 10.
-
-    Args:
-        data: A filled object, a selection from one, or a reopened output.
-        name: ndvi, ndwi, ndmi or nbr; or with `bands`, any name for the result.
-        bands: Any two bands, by name or by role, for (first - second) / (first + second).
-    """
+    """A normalised difference of reflectances, as `name`, and `error90`, which its error is within 9 times in 10."""
     data = with_quality(data)
     if ERROR90 not in data.coords or SUMMARY_COORDINATE not in data.coords:
         raise UsageError("this object carries no quality: use the result of .msi.fill() or msi_fill.open_filled()")
@@ -216,18 +210,7 @@ def _band(data: Labelled, names: Sequence[str], place: int) -> xr.Variable:
 def field_means(
     data: Labelled, fields: Any, name: str = "ndvi", bands: str | Sequence[str] | None = None, *, key: str | None = None
 ) -> xr.Dataset:
-    """An index's mean over each field, with `error90`, and the shares of the field that are `filled` and `empty`.
-
-    Pixels count by the area that the field covers of them, and empty ones are left out.
-
-    Args:
-        data: A filled object, a selection from one, or a reopened output.
-        fields: Polygons: a GeoJSON file or mapping, a GeoDataFrame, or a list of shapes. Unless they name a CRS, they
-            are in longitude and latitude if they can be, and otherwise in the CRS of `data`.
-        name: As for `index`.
-        bands: As for `index`.
-        key: The property that labels each field. Default: its id, or else its position from 0.
-    """
+    """An index's mean over each field, with `error90`, and the shares of the field that are `filled` and `empty`."""
     pixels = index(data, name, bands)
     layout = Layout.of(pixels, "the filled object")
     labels, shapes = _read_fields(fields, layout.grid, key)

@@ -17,12 +17,12 @@ from rasterio.warp import transform_bounds, transform_geom
 
 from msi_fill import __version__, methods
 from msi_fill.core.grid import LON_LAT, Window
-from msi_fill.core.naming import is_local_path, is_utf8, redact
+from msi_fill.core.naming import CUBE_SUFFIXES, is_local_path, is_utf8, redact
 from msi_fill.core.result import FORMAT, Summary
 from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError, OutputError
 from msi_fill.options import Options
-from msi_fill.output.publish import Destination
+from msi_fill.output.publish import Destination, cube_tags
 from msi_fill.sources import input_files, remote
 from msi_fill.sources.raster import open_dataset
 
@@ -212,8 +212,10 @@ def _plain(value: Any) -> Any:
 
 
 def _read_tags(path: str | Path) -> dict[str, str]:
-    if not is_utf8(path):
+    if not is_utf8(path) or not (os.path.isfile(path) or os.path.isdir(path)):
         return {}
+    if Path(path).suffix.lower() in CUBE_SUFFIXES:
+        return cube_tags(Path(path))
     try:
         with open_dataset(path, driver="GTiff") as dataset:
             return dataset.tags()
@@ -222,12 +224,12 @@ def _read_tags(path: str | Path) -> dict[str, str]:
 
 
 def is_ours(path: str | Path) -> bool:
-    return os.path.isfile(path) and f"{PREFIX}VERSION" in _read_tags(path)
+    return f"{PREFIX}VERSION" in _read_tags(path)
 
 
 def read_record(path: Path) -> Record | None:
     """None unless the file is ours, and in a format that this release knows."""
-    found = _read_tags(path) if path.is_file() else {}
+    found = _read_tags(path)
     if found.get(f"{PREFIX}FORMAT") not in ("1", str(FORMAT)):
         return None
     try:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
+from msi_fill import open_filled
 from msi_fill.demo import BANDS, landscape, showcase
 
 
@@ -22,10 +23,20 @@ def test_each_date_is_the_truth_outside_its_share_of_cloud():
     assert (np.diff(made.days) > np.timedelta64(0)).all()
 
 
+def test_a_corner_shows_the_same_ground():
+    assert np.array_equal(landscape(60, corner=20).clear, landscape(60).clear[..., :20, :20])
+
+
 def test_the_demo_says_it_is_synthetic_and_can_be_rerun(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(showcase, "SIZE", 96)
+    monkeypatch.setattr(showcase, "SERIES_SIZE", 64)
+    monkeypatch.setattr(showcase, "COVER", (0, 0.3, 1, 0))
     for _ in range(2):
         outcome = showcase.run(tmp_path / "demo", method="linear")
         assert outcome.summary.counts["cloud"] > 0
     assert "synthetic" in capsys.readouterr().err
     assert imread(tmp_path / "demo/before-after.png").std() > 0.1
+    assert len(list((tmp_path / "demo/series").glob("2024-*.tif"))) == 4
+    with open_filled(tmp_path / "demo/cube.nc") as cube:
+        means = cube.msi.field_means(tmp_path / "demo/fields.geojson")
+    assert means.sizes == {"time": 7, "field": 4} and np.isfinite(means.ndvi + means.error90).all()

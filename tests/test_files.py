@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import rasterio
 import rasterio.shutil
+from rasterio.enums import ColorInterp
 
 from msi_fill import __version__
 from msi_fill.api import fill_file
@@ -199,3 +201,68 @@ def test_two_runs_on_one_output_do_not_collide(tifs, tmp_path):
             fill(tifs, output=output, overwrite=True)
         stage.publish([output], [])
     assert output.read_text() == "the first run's"
+
+
+def test_a_refused_scene_gets_its_report_which_gives_way_to_the_next_attempt(tifs, tmp_path, write_tif):
+    everything, output = write_tif(tmp_path / "all.tif", np.ones((96, 96), bool)), tmp_path / "out" / "out.tif"
+    for _ in range(2):
+        with pytest.raises(TooCloudyError):
+            fill(tifs, mask=everything, output=output, report=True)
+    [page] = output.parent.iterdir()
+    assert "What was taken for cloud" in page.read_text() and "</i>Mask</li>" in page.read_text()
+    assert fill(tifs, output=output).status == "filled" and not page.exists()
+
+
+def test_colours_are_marked_unless_the_source_marked_some(tifs):
+    with rasterio.open(fill(tifs).output) as out:
+        assert [colour.name for colour in out.colorinterp[:5]] == ["undefined", "blue", "green", "red", "undefined"]
+    with rasterio.open(tifs.scene, "r+") as scene:
+        scene.colorinterp = own = (ColorInterp.gray,) + (ColorInterp.undefined,) * 11 + (ColorInterp.red,)
+    with rasterio.open(fill(tifs, overwrite=True).output) as out:
+        assert out.colorinterp == own
+
+
+def test_the_picture_is_an_8_bit_cog_whose_stretch_does_not_depend_on_the_scene(tifs, place, write_tif):
+    pictures = []
+    for name, gain in (("plain", 1), ("bright", np.where(np.arange(96) < 48, 1, 3).astype(np.uint16))):
+        scene = write_tif(tifs.scene.with_stem(name), place.scene * gain)
+        with rasterio.open(fill(tifs, scene=scene, picture=True, max_error=1).layers["picture"]) as picture:
+            assert [colour.name for colour in picture.colorinterp] == ["red", "green", "blue"]
+            assert picture.dtypes[0] == "uint8" and picture.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+            assert np.array_equal(picture.dataset_mask() == 0, place.mask)
+            pictures.append(picture.read())
+    assert np.array_equal(pictures[0][..., :48], pictures[1][..., :48])
+    assert np.corrcoef(pictures[0][0, ~place.mask], place.scene[3, ~place.mask])[0, 1] > 0.95
+    with pytest.raises(InputError, match="--picture needs red"):
+        fill(tifs, picture=True, keep_bands=["B08"])
+
+
+def test_white_is_not_declared_nodata_where_real_pixels_hold_it(tifs, place, write_tif):
+    write_tif(tifs.scene, (place.scene[[3, 2, 1]] // 4).clip(1, 255).astype(np.uint8))
+    with rasterio.open(fill(tifs, history=None, max_error=1e-3).output) as out:
+        assert out.nodata is None and np.array_equal(out.dataset_mask() == 0, place.mask)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_disk_that_is_full_only_for_a_moment_never_passes_a_bad_file(tmp_path, threads):
+    rng, path, failures = np.random.default_rng(0), tmp_path / "out.part", 0
+    grid, limits = Grid(600, 600, rasterio.Affine(10, 0, 0, 0, -10, 0), None), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for turn in range(27):
+        values = rng.integers(0, 3000 if turn % 2 else 2, (1, 600, 600), np.uint16)
+        try:
+            with rasterio.Env(GDAL_CACHEMAX=200_000), GeoTiff(path, grid, 1, values.dtype, None, threads) as file:
+                for number, window in enumerate(grid.window.tiles(256)):
+                    room = path.stat().st_size + turn % 3 * 1000 if 0 <= number - turn // 3 < 2 else limits[0]
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+                    file.write(window, values[:, *window.within()])
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+                file.finish({"A": "b"}, None)
+        except OSError:
+            failures += 1
+        else:
+            with rasterio.open(path) as written:
+                assert np.array_equal(written.read(), values)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            path.unlink()
+    assert failures > 5

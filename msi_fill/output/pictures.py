@@ -141,8 +141,8 @@ class Thumbnails:
         comparisons = []
         for title, view in self.views.items():
             before, after, history = (like or self).layers(title)
-            # Of a refused scene, next to nothing is left.
-            ground = next((each for each in (after, history) if np.isfinite(each).all(axis=0).mean() > 0.02), before)
+            is_refused = np.isfinite(after).all(axis=0).mean() < 0.02
+            ground = np.hstack([before, history]) if is_refused else after
             black, span = _stretch(ground, balanced=title == "True colour")
             names = ", ".join(dict.fromkeys(self.bands[index].name for index in view))
             pictures = [_picture(values, black, span) for values in self.layers(title)]
@@ -160,9 +160,12 @@ class Thumbnails:
         source = source.repeat(zoom, axis=0).repeat(zoom, axis=1)
         corrected, empty = source == Source.CORRECTED.value, source == Source.EMPTY.value
         pixels, legend = np.zeros((*source.shape, 4), np.uint8), {}
+        cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
         areas = (source > 0) & ~corrected & ~empty, corrected, empty
         for (label, colour), area in zip(OUTLINES.items(), areas, strict=True):
-            inside = cv2.erode(area.view(np.uint8), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)), borderValue=0)
+            inside = cv2.erode(
+                area.view(np.uint8), cross, iterations=round(max(area.shape) / OUTLINE_SIDE), borderValue=0
+            )
             legend |= _paint(pixels, [(label, f"{colour}ff", area & (inside == 0))])
         return Map("Outline", pixels, legend)
 

@@ -152,7 +152,7 @@ def series_page(title: str, frames: Sequence[Frame], subject: str) -> str:
         times = np.array([summary.time for summary in summaries], "M8[s]").astype(float)
     across = (100 * (times - times[0]) / (np.ptp(times) or 1)).round(2)
     ndvi = np.array([frame.ndvi for frame in frames]).round(3)
-    lowest = np.nanmin(ndvi[:, 0] - np.nan_to_num(ndvi[:, 1]), initial=0)
+    lowest = np.nanmin(ndvi[:, 0], initial=0)
     return _render(
         "series.html",
         title=title,
@@ -163,7 +163,7 @@ def series_page(title: str, frames: Sequence[Frame], subject: str) -> str:
         unit=_unit(summaries[0].bands),
         legend=OUTLINES,
         across=across.tolist(),
-        bottom=max(np.floor(2 * lowest) / 2, -1),
+        bottom=float(np.floor(4 * lowest) / 4),
         plots=list(zip(_plots(frames[0].shape), [_curve(across, *each[:3]) for each in ndvi.T], strict=True)),
         has_ndvi=np.isfinite(ndvi[:, 0]).any(),
     )

@@ -25,7 +25,6 @@ from msi_fill.options import Options
 from msi_fill.progress import say, track
 from msi_fill.sources.align import at_resolution
 from msi_fill.sources.arrays import Stack, is_lazy, is_on_cluster
-from msi_fill.sources.radiometry import check_names
 
 
 def listed(history: Any) -> list[Any]:
@@ -50,7 +49,7 @@ def series_of(
     """`histories` holds the dates of each source that was given. A cube with none fills itself."""
     pool = [scene for dates in histories for scene in dates]
     everything = [*(at_resolution(scene, options.resolution) for scene in scenes), *pool]
-    check_names(options.offset, everything)
+    sources.check_options(options, everything)
     if options.resamples and not is_cube:
         raise UsageError("every and at need an object with a `time` dimension")
     scope = MaskScope.DATE if masks_by_date or not is_cube else MaskScope.SERIES

@@ -15,7 +15,7 @@ from msi_fill.engine import resample
 from msi_fill.engine.executor import Executor
 from msi_fill.engine.fill import Plan, fill_window
 from msi_fill.engine.learn import Fitted, learn
-from msi_fill.engine.prepare import Date, prepare
+from msi_fill.engine.prepare import Date, prepare, reconcile
 from msi_fill.engine.request import NoOverlapError, Request, covering
 from msi_fill.engine.sample import survey
 from msi_fill.engine.screen import screen_series
@@ -83,6 +83,7 @@ def screen(checked: Checked, executor: Executor, one_encoding: bool = False) -> 
     wanted = sorted((targets | histories) - problems.keys())
     tasks = [(series.acquisitions[index], index in targets, index in histories) for index in wanted]
     dates = usable(dict(zip(wanted, executor.map(_prepare, tasks, request, label="probing"), strict=True)))
+    dates = usable(reconcile(request, dates))
     if one_encoding or request.options.resamples:
         series, dates = resample.merge_overpasses(request, series, dates, problems)
     dates = usable(screen_series(request, dates, executor))

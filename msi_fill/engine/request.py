@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msi_fill import methods
+from msi_fill import methods, sources
 from msi_fill.core import bands as band_names
 from msi_fill.core.grid import Grid, Window
 from msi_fill.core.scene import Scene
@@ -112,6 +112,7 @@ class Request:
 
 def build_method(options: Options) -> Method:
     """Interfaces call this first, so that wrong usage is reported before wrong data."""
+    sources.check_options(options)
     method = methods.build(*options.stages)
     if options.max_error is not None and not method.quick:
         raise UsageError(f"--max-error needs error90, and {options.method} is too slow to calibrate it")

@@ -8,7 +8,7 @@ import weakref
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from msi_fill.core.scene import Block, Pixels, Scene
 from msi_fill.errors import InputError
 from msi_fill.options import Options
 from msi_fill.sources.infer import describe, describe_mask
-from msi_fill.sources.layers import not_nodata
+from msi_fill.sources.layers import not_nodata, only
+from msi_fill.sources.masks import named_coding
 
 CHUNK = 1024
 EDGE = 96  # pixels of a chunk that a neighbouring window's halo may reach
@@ -66,7 +67,14 @@ class Stack:
         """As a scene or history. It has the type and nodata of its spectral bands, whatever those of the others."""
         how = {"sensor": options.sensor, "history": history, "peek": not any(map(is_lazy, self.parts))}
         scene = describe(self._scene(range(len(self.bands))), options.bands, **how)
-        return scene if len(set(self.dtypes)) == 1 else describe(self._scene(scene.spectral), options.bands, **how)
+        return scene if len(set(self.dtypes)) == 1 else describe(self.typed_by(scene.spectral), options.bands, **how)
+
+    def typed_by(self, spectral: Sequence[int]) -> Scene:
+        """In the type of these bands. A quality layer that this can't hold is also kept apart, in its own."""
+        scene = self._scene(spectral, kinds="biuf")
+        wider = [n for n, dtype in enumerate(self.dtypes) if not np.can_cast(dtype, scene.dtype)]
+        layers = [only(self._scene([n]), n) for n in wider if named_coding(self.bands[n].name)]
+        return replace(scene, layer=layers[0]) if layers else scene
 
     def mask(self, options: Options) -> Scene:
         return describe_mask(self._scene(range(len(self.bands)), kinds="biuf"), options)

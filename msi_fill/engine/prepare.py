@@ -22,6 +22,7 @@ from msi_fill.sources.radiometry import Radiometry, decide, follow_neighbours
 PROBE = 256
 PROBES_A_SIDE = 3
 RIM = 64
+MOST_PATTERNS = 64  # of missing bands that are completed in one window
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,39 @@ def pixels_of(cells: Window, cell: int) -> Window:
 
 
 @dataclass(frozen=True)
+class Moments:
+    """How a date's bands go together."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+
+    @staticmethod
+    def of(pixels: np.ndarray) -> "Moments | None":
+        """From (band, pixel) reflectance."""
+        return Moments(pixels.mean(axis=1), np.cov(pixels)) if 3 <= len(pixels) < pixels.shape[1] / 4 else None
+
+    def completed(self, image: Image) -> Image:
+        """With a pixel's few missing bands, such as saturated ones, predicted from its others."""
+        if image.known.all() or not (partial := image.glimpsed & ~image.seen).any():
+            return image
+        values, known = image.values.copy(), image.known.copy()
+        pixels, patterns = values[:, partial], known[:, partial]
+        waiting = 3 * patterns.sum(axis=0) >= 2 * len(patterns)
+        for _ in range(MOST_PATTERNS):
+            if not waiting.any():
+                break
+            given = patterns[:, waiting.argmax()].copy()
+            alike = waiting & (patterns == given[:, None]).all(axis=0)
+            among = self.covariance[np.ix_(given, given)] + 1e-6 * np.eye(given.sum())
+            weights = np.linalg.solve(among, self.covariance[np.ix_(given, ~given)])
+            deviation = pixels[np.ix_(given, alike)] - self.mean[given, None]
+            pixels[np.ix_(~given, alike)] = self.mean[~given, None] + weights.T @ deviation
+            patterns[:, alike], waiting = True, waiting & ~alike
+        values[:, partial], known[:, partial] = pixels, patterns
+        return replace(image, values=values, known=known)
+
+
+@dataclass(frozen=True)
 class Date:
     """An acquisition on the series' grid, ready to be read as reflectance."""
 
@@ -96,6 +130,7 @@ class Date:
     mask_coding: Coding = masks.CODINGS["binary"]
     mask_is_partial: bool = False  # it leaves some of the data to the cloud screen
     polarity: int = 0  # 1 if the plain cloud lies inside the mask, -1 if outside, and 0 if that can't be told
+    moments: Moments | None = None  # of a history
     layer: Mask | None = None  # its own quality layer
     notes: tuple[str, ...] = ()  # what was inferred, for the summary
     can_be_screened: bool = False
@@ -147,7 +182,8 @@ class Date:
             image = image.hiding(self.blank(image))
         if self.mask_scope is not MaskScope.TARGET and (masked := self.masked(window)) is not None:
             image = image.hiding(masked)
-        return image.hiding(self.verdict.read(window) > 0) if self.verdict.tiles else image
+        image = image.hiding(self.verdict.read(window) > 0) if self.verdict.tiles else image
+        return self.moments.completed(image) if self.moments else image
 
 
 def prepare(request: Request, acquisition: Acquisition, is_target: bool, is_history: bool) -> Date:
@@ -170,6 +206,8 @@ def prepare(request: Request, acquisition: Acquisition, is_target: bool, is_hist
     if as_target or as_history:
         layer, note = _own_layer(scene, windows, None if mask else given, options.clouds == "layer")
         date, notes = replace(date, layer=layer), [*notes, note]
+    if is_history:
+        date = replace(date, moments=Moments.of(_whole_pixels(date, probes[: len(windows)])))
     has_bands = _has_bands(date) and date.radiometry.calibrated
     return replace(
         date,
@@ -178,6 +216,16 @@ def prepare(request: Request, acquisition: Acquisition, is_target: bool, is_hist
         wants_screen_as_target=as_target,
         wants_screen_as_history=as_history,
     )
+
+
+def _thinned(date: Date, probe: Block, step: int) -> Image:
+    part = date.scene.spectral, slice(None, None, step), slice(None, None, step)
+    return date.radiometry.decode(Block(probe.values[part], probe.valid[part]))
+
+
+def _whole_pixels(date: Date, probes: Sequence[Block]) -> np.ndarray:
+    images = [_thinned(date, probe, max(probe.values.shape[1] // 40, 1)) for probe in probes]
+    return np.concatenate([image.values[:, image.seen] for image in images], axis=1)
 
 
 def _has_bands(date: Date) -> bool:
@@ -215,13 +263,12 @@ def _polarity(date: Date, windows: Sequence[Window], probes: Sequence[Block]) ->
         return 0
     counts = np.zeros(4)  # ground and cloud outside the mask, then inside
     for window, probe in zip(windows, probes, strict=False):
-        part = [date.scene.spectral[band] for band in used], slice(None, None, 2), slice(None, None, 2)
-        image = date.radiometry.select(used).decode(Block(probe.values[part], probe.valid[part]))
-        blue, red, *swir = image.values
+        image = _thinned(date, probe, 2)
+        blue, red, *swir = image.values[used]
         # Sand is red, and snow dark in the short-wave infrared.
         cloud = (blue > 0.2) & (blue > 0.85 * red) & (swir[0] > 0.4 * blue if swir else True)
         reasons, judged = (each.any(axis=0)[::2, ::2] for each in Mask(date.mask, date.mask_coding).read(window))  # type: ignore[arg-type]
-        counts += np.bincount((2 * reasons + cloud)[image.seen & judged], minlength=4)
+        counts += np.bincount((2 * reasons + cloud)[image.known[used].all(axis=0) & judged], minlength=4)
     if min(counts[:2].sum(), counts[2:].sum()) < 25:
         return 0
     outside, inside = counts[1] / counts[:2].sum(), counts[3] / counts[2:].sum()

@@ -11,7 +11,7 @@ from msi_fill.core.scene import Scene
 from msi_fill.demo import BANDS
 from msi_fill.errors import InputError, UsageError
 from msi_fill.sources import open_scene
-from msi_fill.sources.infer import describe, time_in
+from msi_fill.sources.infer import describe, keep_own_names, time_in
 
 EIGHT = [f"B{number}" for number in range(1, 9)]
 EARTH_ENGINE_EXTRAS = ["AOT", "WVP", "SCL", "TCI_R", "TCI_G", "TCI_B", "MSK_CLDPRB", "MSK_SNWPRB", "QA10", "QA60"]
@@ -180,3 +180,11 @@ def test_bands_that_repeat_with_no_dates_are_refused(names):
 )
 def test_the_time_in_a_name(text, time):
     assert str(time_in(text)) == time
+
+
+def test_names_that_are_given_for_an_unnamed_file_leave_a_named_one_alone(tmp_path, place, write_tif):
+    given, own = ["red", "green", "blue", "nir"], ["B2", "B3", "B4", "B8"]
+    paths = write_tif(tmp_path / "bare.tif", place.truth[:4]), write_tif(tmp_path / "named.tif", place.truth[:4], own)
+    bare, named = (open_scene(path, bands=given) for path in paths)
+    assert [[band.name for band in scene.bands] for scene in keep_own_names([bare, named])] == [given, own]
+    assert [band.name for band in keep_own_names([named, named])[1].bands] == given

@@ -134,3 +134,17 @@ def test_an_area_in_any_form(tmp_path):
 def test_a_wrong_area_is_named(aoi, error, message):
     with pytest.raises(error, match=message):
         aoi_window(aoi, GRID)
+
+
+@pytest.mark.parametrize("west", [179.99, -180.01, -180])
+def test_a_grid_across_the_antimeridian_is_warped_whole(tmp_path, write_tif, west):
+    """The last source is a strip around the whole world."""
+    step, width = (0.002, 10) if west != -180 else (0.002, 180_000)
+    longitudes = (west + step * (np.arange(width) + 0.5)) % 360
+    values = np.tile(np.where(longitudes < 180, 1000, 2000).astype("u2"), (10, 1))
+    path = write_tif(tmp_path / "fiji.tif", values, crs=LON_LAT, transform=Affine(step, 0, west, 0, -step, -16.79))
+    x, y = transform_bounds(LON_LAT, "EPSG:32760", 180, -16.8, 180, -16.8)[:2]
+    grid = Grid(96, 96, Affine(10, 0, x - 480, 0, -10, y + 480), CRS.from_epsg(32760))
+    block = whole(align(open_scene(path), grid))
+    assert block.valid.mean() > (0.6 if west == -180 else 0.999) and block.valid[0, :, [0, -1]].all()
+    assert (block.values[0, :, 0] == 1000).all() and (block.values[0, :, -1] == 2000).all()

@@ -43,6 +43,7 @@ def read(values, name="", nodata=None, **options):
         ("", 0, [0], [1]),
         ("", 255, [0, 255], [1]),
         ("", 255, [0], [255]),
+        ("", 255, [255], [1]),
         ("", None, [0], [1, 2, 3]),  # thick, thin and shadow
         ("", None, [0], [3, 8, 9]),  # SCL with the ground set to 0
         ("", None, [0], [1024, 2048]),
@@ -210,3 +211,43 @@ def test_an_outline_is_followed_from_window_to_window():
     unseen, area = track | (np.hypot(ROWS - 100, COLUMNS - 100) < 10), Window(0, 0, 200, 200)
     packed = PackedMap.join(PackedMap.of(tile, unseen[None, *tile.within()]) for tile in area.tiles(64))
     np.testing.assert_array_equal(packed.joined_to_border(area).read(area), track)
+
+
+def test_a_field_keeps_its_outline_and_cloud_cut_out_of_it_is_filled(tmp_path, place, write_tif):
+    rows, columns = ROWS[:96, :96], COLUMNS[:96, :96]
+    field = (np.hypot(rows - 47.5, columns - 47.5) < 47) & ~((columns == 40) & (rows < 70))  # with a narrow track
+    history = write_tif(tmp_path / "past.tif", place.history * field, nodata=0)
+    for cut in (rows < 60, place.mask):
+        scene = write_tif(tmp_path / "field.tif", place.truth * (field & ~cut), nodata=0)
+        outcome = fill_file(scene, history, no_clouds=True, overwrite=True, **QUICK)
+        np.testing.assert_array_equal(quality(outcome, "reason") == Reason.OUTSIDE, ~field)
+        np.testing.assert_array_equal(quality(outcome) == 1, field & cut)
+
+
+def test_swaths_that_cross_keep_their_edges_and_stripes_that_dates_share_are_filled(tmp_path, place, write_tif):
+    def outside(scene, history):
+        paths = (write_tif(tmp_path / f"{n}.tif", place.truth * ~gap) for n, gap in enumerate((scene, history)))
+        return quality(fill_file(*paths, no_clouds=True, overwrite=True, **QUICK), "reason") == Reason.OUTSIDE
+
+    rows, columns = ROWS[:96, :96], COLUMNS[:96, :96]
+    swath, stripes = columns + 0.3 * rows < 40, (rows + columns // 12) % 16 < 3
+    np.testing.assert_array_equal(outside(swath, rows < 20), swath)
+    assert not outside(stripes, stripes).any()
+
+
+def test_a_historys_saturated_band_leaves_its_other_bands_useful(tmp_path, tifs, place, write_tif):
+    spoilt, errors = place.history.copy(), []
+    spoilt[12, place.mask] = 65535
+    for history in (tifs.history, write_tif(tmp_path / "spoilt.tif", spoilt)):
+        outcome = fill_file(tifs.scene, history, tifs.mask, no_clouds=True, overwrite=True, **QUICK)
+        with rasterio.open(outcome.output) as file:
+            errors.append(np.std((file.read() - 1.0 * place.truth)[:, place.mask]))
+    assert errors[1] < 1.4 * errors[0] and (quality(outcome)[place.mask] == 1).all()
+
+
+def test_values_that_are_no_reflectance_never_reach_the_screen(tmp_path, tifs, place, write_tif):
+    odd = write_tif(tmp_path / "odd.tif", (place.truth / 2000).astype("f4"))
+    for pair in ((odd, tifs.history), (tifs.scene, odd)):
+        with pytest.raises(InputError, match=r"odd\.tif are no plausible reflectance.*--scale"):
+            fill_file(*pair, **QUICK)
+    assert fill_file(tifs.scene, odd, tifs.mask, no_clouds=True, **QUICK).summary.histories == ["odd.tif"]

@@ -161,7 +161,9 @@ def test_a_hazy_date_follows_its_neighbours_and_a_change_of_baseline_is_seen(pla
     times = np.datetime64("2021-10-01") + np.arange(len(dates)) * np.timedelta64(15, "D")
     settled = follow_neighbours([decoded(date)[0] for date in dates], times)
     assert [each.units[0].zero for each in settled] == [0, 0, 0, 1000, 0, 0, 0, 1000, 1000, 1000, 1000]
-    assert "as on the dates around it" in settled[1].note
+    assert "as on the other dates" in settled[1].note
+    for scene, zero in ((hazy, 0), (clear // 5 + 1600, 0), (clear + 1000, 1000)):
+        assert follow_neighbours([decoded(scene)[0], decoded(clear)[0]], [None, None])[0].units[0].zero == zero
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("u2", 0), ("f4", 0), ("i2", -9999), ("f4", np.nan), ("f8", np.inf)])

@@ -205,8 +205,9 @@ class Warped(Derived):
         tiles = window.tiles(self.tile)
         while tiles:
             needed = self.source_window(tile := tiles.pop())
-            if max(needed.shape) > 4 * _MOST_SOURCE_PIXELS:  # it lies across the seam of a map of the whole world
-                tiles += tile.tiles(-(-max(tile.shape) // 2)) if max(tile.shape) > _LATTICE else []
+            # Across the seam of a map of the whole world, all but a sliver can be had from one side or the other.
+            if max(needed.shape) > 4 * _MOST_SOURCE_PIXELS:
+                tiles += tile.tiles(-(-max(tile.shape) // 2)) if max(tile.shape) > _LATTICE // 4 else []
             elif not needed.is_empty:
                 part = (slice(None), *tile.within(window))
                 self._warp(tile, needed, bands, Block(block.values[part], block.valid[part]))

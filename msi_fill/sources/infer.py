@@ -98,17 +98,34 @@ def describe(
     platforms = (sensor_named(text or "") for text in (scene.sensor, *map(tags.get, _PLATFORM_TAGS)))
     said, declared = for_scene(scene, sensor, parse_sensor), next(filter(None, platforms), None)
     known = said or declared or (PRODUCTS[product].sensor if product else None)
-    scene = _named(dated(scene), naming.split_names(given or ()), known, history, peek)
+    own, listed = scene.bands, naming.split_names(given or ())
+    scene = _named(dated(scene), listed, known, history, peek)
     chosen, note = (said, "") if said else _sensor(scene, known, peek)
     chosen = _of_planet(chosen, len(scene.bands))
     bands = naming.identify(scene.bands, chosen)
     _refuse_repeats(scene, chosen)
     if not any(band.spectral for band in bands):
         bands = _as_image(scene, bands)
+    if len(listed) == len(bands):
+        own = naming.identify(own, chosen) if any(naming.is_known(band.name) for band in own) else ()
+        is_reordered = Counter(band.role for band in own) == Counter(band.role for band in bands)
+        scene = replace(scene, own_bands=own if is_reordered or not own else None)
     alphas = [index for index, band in enumerate(bands) if band.name.lower() == "alpha"]
     pixels = UnderAlpha(scene.pixels, alphas[0]) if alphas else scene.pixels
     level = scene.level or _level(bands, product)
     return replace(scene, bands=bands, pixels=pixels, sensor=chosen, product=product, level=level).noting(note)
+
+
+def keep_own_names(scenes: Sequence[Scene]) -> list[Scene]:
+    """Where --bands names a file that has no names, it isn't meant for one that has the same bands in another order."""
+    if not any(scene.own_bands == () for scene in scenes):
+        return list(scenes)
+    return [
+        replace(scene, bands=scene.own_bands, notes=tuple(note for note in scene.notes if "--bands" not in note))
+        if scene.own_bands
+        else scene
+        for scene in scenes
+    ]
 
 
 def describe_mask(mask: Scene, options: Options | None = None) -> Scene:
@@ -338,10 +355,18 @@ def dated(scene: Scene, alone: bool = True) -> Scene:
         timed = (time for time in times if time.dtype != "M8[D]" and time.astype("M8[D]") == times[0].astype("M8[D]"))
         return replace(scene, date=next(timed, times[0]))
     path = Path(scene.location)
-    for folder in (path.parent.name, "-".join(part.zfill(2) for part in path.parent.parts[-3:] if part.isdigit())):
-        if (time := time_in(folder)) is not None and not (alone and any(_other_scenes(path))):
-            return replace(scene, date=time).noting(f"its date, {time}, is taken from its folder's name")
-    return scene
+    is_folder = bool(scene.location) and path.is_dir()
+    if is_folder and (time := folder_time(path)) is not None:
+        return replace(scene, date=time)
+    if (time := folder_time(path.parent)) is None or (alone and any(_other_scenes(path))):
+        return scene
+    return replace(scene, date=time).noting(f"its date, {time}, is taken from its folder's name")
+
+
+def folder_time(folder: Path) -> np.datetime64 | None:
+    """The time in a folder's name, or in its last three as in 2020/6/1."""
+    time = time_in(folder.name)
+    return time_in("-".join(part.zfill(2) for part in folder.parts[-3:] if part.isdigit())) if time is None else time
 
 
 def _other_scenes(path: Path) -> Iterator[Path]:

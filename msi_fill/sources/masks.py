@@ -36,6 +36,7 @@ class Coding:
     below: float | None = None
     layers: tuple[str, ...] = ()  # the bands of a mask that has one for each bit
     is_given: bool = False  # by the user
+    nodata_means: Reason | None = None  # by default the mask has no say there
 
     @property
     def is_nonzero(self) -> bool:
@@ -76,7 +77,9 @@ _TABLE = (  # the most telling first, for a product that has several
     Coding("binary", "0 for clear"),
 )
 CODINGS = {coding.name: coding for coding in _TABLE}
-_HOLES = Coding("holes", "0 for clear, and its nodata for a gap")
+_HOLES = Coding("binary", "0 for clear and its nodata for a gap", nodata_means=Reason.CLOUD)
+_PATCHES = Coding("binary", "a gap wherever it has data", nodata_means=Reason.CLEAR)
+DECODED = Band("mask", "gaps")  # of a mask that we made ourselves, to which no option applies
 SAYS_CLEAR = re.compile(
     r"(?<!no_)(?<!not_)(?<![a-z])(is)?(valid|clear|good|usable|keep|data_?mask|cloud_?free)(_|$|mask)"
 )
@@ -197,8 +200,8 @@ def choose(mask: Scene, tally: Tally, given: Coding | None, is_own: bool = False
     named = named_coding(*_names(mask)) if len(mask.bands) == 1 else None
     # A mask that was made from a quality layer often keeps the layer's name.
     is_two_valued = data <= (0, 1) or data <= (0, 255)
-    if given:
-        found: Coding | None = given
+    if given or mask.bands == (DECODED,):
+        found: Coding | None = replace(CODINGS["binary"], is_given=True) if mask.bands == (DECODED,) else given
     elif named and named.layers:  # of which one alone may be `clear`
         is_whole = mask.bands[0].role == named.name
         found = named if is_whole else None if named.name == "udm2" else _unnamed(mask, data, tally)
@@ -238,6 +241,8 @@ def _fmask(tally: Tally, nodata: float | None) -> Coding | None:
 def _unnamed(mask: Scene, data: Tally, tally: Tally) -> Coding | None:
     if data <= (0,):  # its nodata is all that it can mean, as in a 0/255 mask tagged with nodata 255
         return _HOLES if len(tally.values) > len(data.values) else CODINGS["binary"]
+    if len(data.values) == 1 and len(tally.values) > 1 and data <= (1, 255):
+        return _PATCHES
     is_picture = mask.name.lower().endswith((".png", ".bmp"))
     # 3, 8, 9 and 10 are SCL with its ground set to 0, and 1024 and 2048 are QA60.
     if any(data <= plain for plain in (range(4), (0, 255), (0, 3, 8, 9, 10), (0, 1024, 2048, 3072))):
@@ -306,12 +311,15 @@ class Mask:
 def _reasons(block: Block, coding: Coding, nodata: float | None) -> tuple[np.ndarray, np.ndarray]:
     """(band, y, x) twice: the `Reason` that a mask gives for each entry, and where it has a say at all."""
     values, judged = block.values, block.valid
-    if coding == _HOLES:
-        return (judged & (values != 0)) * np.uint8(Reason.CLOUD), judged
     is_class = nodata in coding.cloud and coding.last is not None
-    means_nothing = None if is_class or (nodata == 0 and 0 not in coding.nodata) else nodata
-    if means_nothing is not None or values.dtype.kind == "f":
-        judged = judged & not_nodata(values, [means_nothing] * len(values))
+    blank = None if is_class or (nodata == 0 and 0 not in coding.nodata) else nodata
+    if coding.nodata_means is not None:
+        has_data = not_nodata(values, [blank] * len(values))
+        return np.where(
+            has_data, (values != 0) * np.uint8(Reason.CLOUD), np.uint8(coding.nodata_means)
+        ) * judged, judged
+    if blank is not None or values.dtype.kind == "f":
+        judged = judged & not_nodata(values, [blank] * len(values))
     if coding.is_nonzero:
         found = values != 0
     elif coding.name == "given" or not coding.cloud:

@@ -380,9 +380,9 @@ def _members(folder: Path) -> list[Path]:
     members = [folder / start for start in _scenes_in_band_files(folder)]
     for path in folder.glob("[!.]*"):
         if path.is_dir():
-            if path.name.isdigit() and len(path.name) <= 4:  # a year, a month or a day
-                members += _members(path) or [path] * (infer.time_in(path.as_posix()[-10:]) is not None)
-            elif infer.time_in(path.name) is not None or len(_scenes_in_band_files(path)) == 1:
+            if path.name.isdigit() and len(path.name) <= 4 and (inside := _members(path)):  # a year or a month
+                members += inside
+            elif infer.folder_time(path) is not None or len(_scenes_in_band_files(path)) == 1:
                 members += [path] * (path.suffix != ".data" or not path.with_suffix(".dim").exists())
         elif path.name.lower().endswith((*_RASTERS, *_ARCHIVES, ".nc", ".dim")) and not naming.number_of(path.stem):
             is_unpacked = path.name.lower().endswith(_ARCHIVES) and any(folder.glob(f"{glob.escape(path.stem)}*/"))

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from msi_fill.core.bands import RGB, Band, number_of
+from msi_fill.core.bands import NUMBERING, RGB, Band
 from msi_fill.core.patch import WHITE, Image
 from msi_fill.core.scene import Block, Scene
 from msi_fill.errors import UsageError
 from msi_fill.sources import sensors
 from msi_fill.sources.infer import check_files, for_scene
 from msi_fill.sources.layers import FILLS, SHIFTED_ZEROS, can_be_padded, holds, padding, to_stored
-from msi_fill.sources.sensors import LANDSAT_1, LANDSAT_2, PRODUCTS, TEN_THOUSAND, Scaling
+from msi_fill.sources.sensors import BROWSER, LANDSAT_1, LANDSAT_2, PRODUCTS, TEN_THOUSAND, Scaling
 
 DN = 1e-4  # reflectance per Sentinel-2 count
 BASELINE_OFFSET = 1000  # counts added since processing baseline 04.00
@@ -132,54 +132,56 @@ def _readings(
     scene: Scene, bands: Sequence[Band], samples: Sequence[np.ndarray], scale: float | None
 ) -> Iterator[tuple[list[Scaling], str, bool]]:
     """The ways to read the bands, the best founded first: their scalings, why, and whether the offset is settled."""
-    declared = [band.scaling if band.scaling[0] > 0 and np.isfinite(band.scaling).all() else (1, 0) for band in bands]
-    is_tagged = any(scaling != (1, 0) for scaling in declared)
+    declared = [band.scaling if np.isfinite(band.scaling).all() and band.scaling[0] > 0 else (1, 0) for band in bands]
+    # 1 and 0 together are how GDAL says nothing.
     has_offset = any(band.offset is not None and (band.scale, band.offset) != (1, 0) for band in bands)
-    product = PRODUCTS.get(scene.product or "")
-    is_settled = has_offset or bool(product and product.scaling)
-    every = len(bands)
+    product, count = PRODUCTS.get(scene.product or ""), len(bands)
+    usual = product.scaling if product else None
+    is_settled, aside = has_offset or bool(usual), ""
     if scale:
-        usual = next((shift for gain, shift in (LANDSAT_1, LANDSAT_2) if math.isclose(gain, scale, rel_tol=1e-3)), 0)
-        shifts = [
-            shift * scale / gain if has_offset else usual * (scene.sensor != "msi" or usual < -0.1)
-            for gain, shift in declared
-        ]
-        yield (
-            [(scale, shift) for shift in shifts],
-            f"scale {scale:g} as given and offset {shifts[0]:g}",
-            is_settled or bool(shifts[0]),
-        )
-    if is_tagged:
-        note = f"scale {declared[0][0]:g}" + (f" and offset {declared[0][1]:g}" if has_offset else "") + ", as declared"
+        landsat = (LANDSAT_2,) if scene.sensor == "msi" else (LANDSAT_1, LANDSAT_2)
+        implied = next((shift for gain, shift in landsat if math.isclose(gain, scale, rel_tol=1e-3)), 0)
+        scalings = [(scale, shift * scale / gain if has_offset else implied) for gain, shift in declared]
+        note = f"scale {scale:g} as given" + f" and offset {scalings[0][1]:g}" * bool(scalings[0][1])
+        yield scalings, note, is_settled or bool(implied) or scale not in (1, DN)
+    if any(scaling != (1, 0) for scaling in declared):
+        note = f"scale {declared[0][0]:g}" + f" and offset {declared[0][1]:g}" * has_offset + ", as declared"
         yield declared, note, is_settled
         yield [(gain * DN, shift * DN) for gain, shift in declared], note, is_settled
-    aside = " (its declared scale gives no reflectance)" if is_tagged else ""
+        aside = " (its declared scale gives no reflectance)"
     if product and not product.is_reflectance:
         return
     if scene.dtype.itemsize == 1:
-        sun = sensors.morning_sun(scene.grid, scene.date)
-        usual = sensors.thematic_mapper_scalings(scene.product, scene.date, sun, {})
-        scalings = [usual[int(n)] for band in bands if (n := number_of(band.name) or "0").isdigit() and int(n) in usual]
-        if len(scalings) == every:
-            yield scalings, f"{scene.product} with no MTL: its usual gains, and the sun at ten o'clock", True
-        elif product and product.scaling == (1 / 65535, 0):
-            yield [(1 / 255, 0)] * every, f"DN / 255, as in {scene.product} files", True
+        yield from _eight_bit_readings(scene, bands, usual)
         return
     lows = [float(sample[sample.size // 50]) for sample in samples if sample.size] or [0]
-    if product and product.scaling and (scene.dtype == np.uint16 or product.scaling != (1 / 65535, 0)):
-        gain, shift = product.scaling
-        if min(lows) * gain + shift > shift / 2 or not shift:  # or else it was rescaled, and only the name is left
-            yield (
-                [product.scaling] * every,
-                f"scale {gain:.3g} and offset {shift:g}, as in {scene.product} files{aside}",
-                True,
-            )
+    # A file that was rescaled often keeps its name.
+    if usual and (
+        scene.dtype == np.uint16 if usual == BROWSER else not usual[1] or min(lows) > -usual[1] / usual[0] / 2
+    ):
+        yield [usual] * count, f"scale {usual[0]:.3g} and offset {usual[1]:g}, as in {scene.product} files{aside}", True
     if scene.dtype.kind == "f":
-        yield [(1, 0)] * every, f"reflectance{aside}", is_settled
-    if landsat := _landsat_counts(scene, bands, lows):
-        level = "Collection 2" if landsat == LANDSAT_2 else "Level 1"
-        yield [landsat] * every, f"taken as Landsat {level} DN{aside}", True
-    yield [TEN_THOUSAND] * every, f"DN / 10000{aside}", is_settled
+        yield [(1, 0)] * count, f"reflectance{aside}", is_settled
+    if counts := _landsat_counts(scene, bands, lows):
+        yield (
+            [counts] * count,
+            f"taken as Landsat {'Collection 2' if counts == LANDSAT_2 else 'Level 1'} DN{aside}",
+            True,
+        )
+    yield [TEN_THOUSAND] * count, f"DN / 10000{aside}", is_settled
+
+
+def _eight_bit_readings(
+    scene: Scene, bands: Sequence[Band], usual: Scaling | None
+) -> Iterator[tuple[list[Scaling], str, bool]]:
+    sun = sensors.morning_sun(scene.grid, scene.date)
+    by_number = sensors.thematic_mapper_scalings(scene.product, scene.date, sun, {})
+    by_role = {NUMBERING["tm"][str(number)]: scaling for number, scaling in by_number.items()}
+    if all(band.role in by_role for band in bands):
+        note = f"{scene.product} with no MTL: its usual gains are assumed, and the sun at ten o'clock"
+        yield [by_role[band.role or ""] for band in bands], note, True
+    if usual == BROWSER:
+        yield [(1 / 255, 0)] * len(bands), f"DN / 255, as in {scene.product} files", True
 
 
 def _landsat_counts(scene: Scene, bands: Sequence[Band], lows: Sequence[float]) -> Scaling | None:
@@ -204,15 +206,13 @@ def _could_be(scalings: Sequence[Scaling], bands: Sequence[Band], samples: Seque
     low, quartile, high = np.percentile(pooled, [2, 25, 90])
     if any(band.role for band in bands):
         return bool(low > -0.25 and quartile <= 1.5 and high > 0.003)
-    is_declared = any(band.scaling != (1, 0) for band in bands)
-    return bool(
-        low > -0.25
-        and (0.003 < high <= 2 if is_declared or scalings[0][0] == 1 else quartile <= 1.5 and high - low > 0.03)
-    )
+    if scalings[0][0] == 1 or any(band.scaling != (1, 0) for band in bands):
+        return bool(low > -0.25 and 0.003 < high <= 2)
+    return bool(low > -0.25 and quartile <= 1.5 and high - low > 0.03)
 
 
 def _doubt(bands: Sequence[Band], units: Sequence[Unit], samples: Sequence[np.ndarray]) -> str:
-    """ "bright" or "dark" if no ground or cloud looks like this, so that the scale must be another."""
+    """Whether no ground or cloud is as "bright" or as "dark" as this, so that the scale must be another."""
     levels = {
         band.role: (sample[(np.array([0.5, 0.75, 0.98]) * sample.size).astype(int)] - unit.zero) * unit.gain
         for band, unit, sample in zip(bands, units, samples, strict=True)
@@ -222,8 +222,14 @@ def _doubt(bands: Sequence[Band], units: Sequence[Unit], samples: Sequence[np.nd
     if not (infrared and {"blue", "red"} <= set(levels)):
         return ""
     brightest, blue, red = np.max(infrared, axis=0), levels["blue"], levels["red"]
-    # What is brighter than 1 is cloud or snow, and so white. Ground that is brighter in the infrared is never black.
-    if ((brightest > 1.1) & (blue < 0.6 * brightest))[:2].any() or brightest[1] > 2:
+    # What is that bright is cloud or snow, and so white. Land is never black in the infrared.
+    swir = levels.get("swir16", 0 * blue)
+    if (
+        ((brightest > 0.9) & (blue < 0.6 * brightest))[:2].any()
+        or brightest[1] > 2
+        or brightest[2] > 2.5
+        or swir[1] > 1.2
+    ):
         return "bright"
     is_land = brightest[0] > 1.5 * max(red[0], blue[0]) > 0
     return "dark" if max(brightest[2], blue[2]) < (0.06 if is_land else 0.01) else ""
@@ -297,6 +303,7 @@ class Radiometry:
     optical: tuple[bool, ...]  # the bands that tell padding; none where there can be none
     note: str
     darkest: Mapping[str, float] = field(default_factory=dict)  # counts by role, where they decided the offset
+    contrast: float = 0  # with them, the counts from dark to bright ground in the band that has the most
     otherwise: "Radiometry | None" = None  # with the other offset, where nothing is dark enough to be sure
 
     @property
@@ -353,11 +360,16 @@ def decide(scene: Scene, probes: Sequence[Block], offset: Any = None, scale: Any
     samples = _samples(scene, probes, scene.optical if can_be_padded(scene) else [])
     scale = for_scene(scene, scale, parse_scale)
     found = choose(scene, samples, for_scene(scene, offset, parse_offset), scale)
-    if not found.darkest or (not found.has_offset and min(found.darkest.values()) < 2000):
+    if not found.darkest:
+        return found
+    bright, dark = (np.array(_darkest(found.units, samples, share)) for share in (0.9, 0.01))
+    shown = [role in found.darkest for role in found.roles]
+    found = replace(found, contrast=float(np.max(bright[shown] - dark[shown])) / DN)
+    if not found.has_offset and min(found.darkest.values()) < 2000:
         return found
     otherwise = choose(scene, samples, 0 if found.has_offset else BASELINE_OFFSET * DN, scale)
     how = "no offset" if found.has_offset else "less a +1000 offset"
-    note = re.sub(r"offset \S+ as given", f"{how}, as on the dates around it (if not so: --offset)", otherwise.note)
+    note = re.sub(r"offset \S+ as given", f"{how}, as on the other dates (if not so: --offset)", otherwise.note)
     return replace(found, otherwise=replace(otherwise, note=note))
 
 
@@ -383,10 +395,10 @@ def follow_neighbours(dates: Sequence[Radiometry], times: Sequence[np.datetime64
     Haze lifts the darkest values as the offset does, but never by 1000 in every band, nor twice by the same amounts.
     """
     guessed = [index for index, date in enumerate(dates) if date.darkest]
-    if len(guessed) < 3 or any(times[index] is None for index in guessed):
-        return list(dates)
-    days = {index: float(times[index].astype("M8[D]").astype(int)) for index in guessed}  # type: ignore[union-attr]
     plain = [index for index in guessed if not dates[index].otherwise and dates[index].darkest.get("green", 0) < 1000]
+    if len(guessed) < 3 or any(times[index] is None for index in guessed):
+        return [_unless_hazy(date, [dates[index] for index in plain]) for date in dates]
+    days = {index: float(times[index].astype("M8[D]").astype(int)) for index in guessed}  # type: ignore[union-attr]
 
     def nearest(index: int, among: Sequence[int], count: int) -> list[int]:
         return sorted((other for other in among if other != index), key=lambda o: abs(days[o] - days[index]))[:count]
@@ -411,3 +423,18 @@ def follow_neighbours(dates: Sequence[Radiometry], times: Sequence[np.datetime64
         ) / 2:
             settled[index] = otherwise
     return settled
+
+
+def _unless_hazy(date: Radiometry, plain: Sequence[Radiometry]) -> Radiometry:
+    """With few dates, a guessed offset stands unless, without it, the date looks like none of those that have none."""
+    if (
+        not (plain and date.otherwise and date.has_offset and "blue" in date.darkest)
+        or date.darkest.get("cirrus", 1100) < 1100
+    ):
+        return date
+    blue = date.darkest["blue"] - BASELINE_OFFSET
+    is_like = (
+        abs(blue - each.darkest.get("blue", blue)) < 400 and date.contrast > 0.4 * min(each.contrast, 3000)
+        for each in plain
+    )
+    return date if any(is_like) else date.otherwise

@@ -11,6 +11,7 @@ from msi_fill.core.grid import Grid
 
 Scaling = tuple[float, float]  # reflectance = stored * scale + offset
 TEN_THOUSAND: Scaling = 1e-4, 0.0
+BROWSER: Scaling = 1 / 65535, 0.0  # the 16-bit downloads of the Copernicus and EO Browsers
 LANDSAT_1: Scaling = 2e-5, -0.1  # of Landsat 8 and 9, before the sun's height is allowed for
 LANDSAT_2: Scaling = 2.75e-5, -0.2  # Collection 2
 
@@ -69,17 +70,17 @@ class Product:
 
 
 _PATH_ROW = r"_\d{6}"
-_BROWSER = r"\d\d[_:-]\d\d_{}_{}_\w+?_\(raw\)"
+_DOWNLOAD = r"\d\d[_:-]\d\d_{}_{}_\w+?_\(raw\)"
 _PLANET = r"\d{8}_\d{6}_(\d\d?_)?[0-9a-f]{4}(_3b)?_analytic(ms)?"
 PRODUCTS = {  # the first that matches counts
     "Theia": Product(r"sentinel2[a-dx]_\d{8}-\d{6}-\d{3}_l[23]a", "msi", "l2a", TEN_THOUSAND, -10000),
     "HLS S30": Product(r"hls[._]s30[._]t\w{5}", "msi", "l2a", TEN_THOUSAND),
     "HLS L30": Product(r"hls[._]l30[._]t\w{5}", "oli", "l2a", TEN_THOUSAND),
     "FORCE": Product(r"\d{8}_level2_\w{5}_boa", None, "l2a", TEN_THOUSAND),
-    "Browser L1C": Product(_BROWSER.format("sentinel-2", "l1c"), "msi", "l1c", (1 / 65535, 0)),
-    "Browser L2A": Product(_BROWSER.format("sentinel-2", "l2a"), "msi", "l2a", (1 / 65535, 0)),
-    "Browser OLI": Product(_BROWSER.format(r"landsat_8(-9)?", "l[12]"), "oli", None, (1 / 65535, 0)),
-    "Browser TM": Product(_BROWSER.format(r"landsat_(4-5_tm|7_etm\+?)", "l[12]"), "tm", None, (1 / 65535, 0)),
+    "Browser L1C": Product(_DOWNLOAD.format("sentinel-2", "l1c"), "msi", "l1c", BROWSER),
+    "Browser L2A": Product(_DOWNLOAD.format("sentinel-2", "l2a"), "msi", "l2a", BROWSER),
+    "Browser OLI": Product(_DOWNLOAD.format(r"landsat_8(-9)?", "l[12]"), "oli", None, BROWSER),
+    "Browser TM": Product(_DOWNLOAD.format(r"landsat_(4-5_tm|7_etm\+?)", "l[12]"), "tm", None, BROWSER),
     "Sentinel-2 L1C": Product(r"msil1c|s2[a-d]_\w+_l1c", "msi", "l1c"),
     "Sentinel-2 L2A": Product(r"msil2a|s2[a-d]_\w+_l2a", "msi", "l2a"),
     "Landsat 8-9 Level 2": Product(rf"l[co]0[89]_l2s[pr]{_PATH_ROW}", "oli", "l2a", LANDSAT_2, 0),

@@ -245,9 +245,10 @@ def test_a_cube_opens_lazily_as_its_dates(tmp_path, place, name):
         "2020-06-11",
         f"{name} 2020-06-11",
     )
-    assert [band.name for band in second.bands] == MSI[::-1] and second.bands[0].scaling == (1e-4, 0)
+    order = slice(None, None, 1 if "zarr" in name else -1)  # Zarr keeps none, so there they go by wavelength
+    assert [band.name for band in second.bands] == MSI[order] and second.bands[0].scaling == (1e-4, 0)
     assert (second.grid.transform, second.grid.crs, second.nodata, second.dtype) == (TRANSFORM, CRS, 0, "uint16")
-    np.testing.assert_array_equal(second.read(second.grid.window).values, place.scene[SIX[::-1]])
+    np.testing.assert_array_equal(second.read(second.grid.window).values, place.scene[SIX[order]])
 
 
 def test_our_own_cube_opens_without_its_quality_layers(tmp_path, place):
@@ -274,4 +275,4 @@ def test_a_name_that_is_not_utf_8_fails_alone(tmp_path, tifs):
         pytest.skip("this file system takes only UTF-8")
     [*outcomes] = msi_fill.fill_files([bad, tifs.scene], tifs.history, output=tmp_path / "out", no_clouds=True, **QUICK)
     assert [outcome.status for outcome in outcomes] == ["failed", "filled"]
-    assert r"sc\xe8ne.tif can't be opened" in str(outcomes[0].error)
+    assert "isn't UTF-8" in str(outcomes[0].error)

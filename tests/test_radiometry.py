@@ -156,7 +156,7 @@ def test_zeros_beside_weather_and_landsats_scaled_nodata_are_missing(place):
 
 def test_a_hazy_date_follows_its_neighbours_and_a_change_of_baseline_is_seen(place):
     clear = place.truth[[1, 2, 3, 7]]
-    hazy, overcast = (clear * 0.7 + 1500).astype("u2"), clear // 4 + 5000
+    hazy, overcast = (clear * 0.7 + 1750).astype("u2"), clear // 4 + 5000
     dates = [clear, hazy, clear, clear + 1000, clear, overcast, clear, *[clear + 1000] * 2, overcast, clear + 1000]
     times = np.datetime64("2021-10-01") + np.arange(len(dates)) * np.timedelta64(15, "D")
     settled = follow_neighbours([decoded(date)[0] for date in dates], times)

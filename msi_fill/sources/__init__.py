@@ -107,11 +107,6 @@ def _open(path: Source, options: Options, is_mask: bool = False) -> list[Scene]:
         if not container.subdatasets:
             raise
         scenes = [products.open_variables(container.subdatasets, name, options.resolution)]
-    except UnicodeEncodeError:
-        shown = os.fsencode(location).decode(errors="backslashreplace")
-        raise InputError(
-            f"{shown} can't be opened, as its name or that of a file in it isn't UTF-8; rename it"
-        ) from None
     return [replace(scene, location=redact(location)) for scene in scenes]
 
 

@@ -14,7 +14,7 @@ from msi_fill.core.patch import WHITE, Image
 from msi_fill.core.scene import Block, Scene
 from msi_fill.errors import UsageError
 from msi_fill.sources import sensors
-from msi_fill.sources.infer import check_files, for_scene
+from msi_fill.sources.infer import for_scene
 from msi_fill.sources.layers import FILLS, SHIFTED_ZEROS, can_be_padded, holds, padding, to_stored
 from msi_fill.sources.sensors import BROWSER, LANDSAT_1, LANDSAT_2, PRODUCTS, TEN_THOUSAND, Scaling
 
@@ -46,10 +46,6 @@ def _number(value: Any) -> float:
         return float(Fraction(str(value)))
     except (ValueError, ArithmeticError):
         return math.nan
-
-
-def check_names(offset: Any, scenes: Sequence[Scene]) -> None:
-    check_files("--offset", offset, parse_offset, scenes)
 
 
 @dataclass(frozen=True)

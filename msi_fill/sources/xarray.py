@@ -19,11 +19,12 @@ from rasterio.errors import CRSError
 
 from msi_fill.core import bands as naming
 from msi_fill.core.bands import Band
-from msi_fill.core.grid import LON_LAT, Grid
+from msi_fill.core.grid import LON_LAT, Grid, Window
 from msi_fill.core.result import COORDINATES, SUMMARY_COORDINATE
-from msi_fill.core.scene import Scene
+from msi_fill.core.scene import Block, Scene
 from msi_fill.errors import InputError
 from msi_fill.sources.arrays import CHUNK, Stack, dates_of
+from msi_fill.sources.layers import Derived, only
 from msi_fill.sources.masks import SAYS_CLEAR
 from msi_fill.sources.raster import BandMetadata, Metadata
 
@@ -32,40 +33,54 @@ Labelled = xr.DataArray | xr.Dataset
 
 def open_cube(path: str, name: str, is_mask: bool) -> list[Scene]:
     """Each date of a NetCDF or Zarr file, with the numbers as they are stored. No pixel is read yet."""
-    try:
-        engine = "zarr" if os.path.isdir(path) else "netcdf4"
-        with warnings.catch_warnings(action="ignore"):  # about attributes that we don't use
-            options = {"consolidated": False} if engine == "zarr" else {}
-            data = xr.open_dataset(
-                path, engine=engine, mask_and_scale=False, decode_coords="all", cache=False, **options
-            )
-    except UnicodeEncodeError:
-        raise
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(
-            f"{name} is no NetCDF or Zarr file, or is truncated or corrupt ({error})".splitlines()[0]
-        ) from None
-    data = data.drop_vars([*COORDINATES.values(), SUMMARY_COORDINATE], errors="ignore")
+    data = _open_dataset(path, name).drop_vars([*COORDINATES.values(), SUMMARY_COORDINATE], errors="ignore")
     layout = Layout.of(data, name)
     if layout.times is not None and np.isnat(layout.times).any():
         raise InputError(f"a time of {name} is missing; give that date its time, or drop it")
     layout = replace(layout, data=_chunked(layout))
-    files = (
-        tuple(sorted(file for file in Path(path).rglob("*") if file.is_file())) if engine == "zarr" else (Path(path),)
-    )
-    tags = {None: {key: str(value) for key, value in data.attrs.items() if not key.upper().startswith("MSI_FILL_")}}
+    files = tuple(sorted(filter(Path.is_file, (Path(path), *Path(path).rglob("*")))))
+    tags = {key: str(value) for key, value in data.attrs.items() if not key.upper().startswith("MSI_FILL_")}
     units = [array.attrs.get("units") for array in layout.arrays for _ in range(layout.depth(array))]
     scenes = []
     for index, stack in enumerate(layout.stacks()):
         image = [place for place, band in enumerate(naming.identify(stack.bands)) if band.spectral and not is_mask]
-        scene = stack._scene(image or range(len(stack.bands)), kinds="biuf")
-        described = (BandMetadata(b.name, *b.scaling, unit) for b, unit in zip(stack.bands, units, strict=True))
-        time = None if layout.times is None else layout.times[index].astype("M8[s]")
-        time = time.astype("M8[D]") if time is not None and time == time.astype("M8[D]") else time
-        scenes.append(replace(scene, date=time, files=files, metadata=Metadata(tuple(described), tags)))
+        scene = stack.typed_by(image or range(len(stack.bands)))
+        described = [BandMetadata(b.name, *b.scaling, unit) for b, unit in zip(stack.bands, units, strict=True)]
+        scene = replace(scene, files=files, metadata=Metadata(tuple(described), {None: tags}))
+        if layout.times is not None:
+            day, time = (layout.times[index].astype(unit) for unit in ("M8[D]", "M8[s]"))
+            scene = replace(scene, date=day if day == time else time)
+        # As in a product, layers that the bands' type can't hold are left out.
+        kept = [place for place, dtype in enumerate(stack.dtypes) if np.can_cast(dtype, scene.dtype)]
+        whole = replace(scene, pixels=_Reporting(scene.pixels, name))
+        scenes.append(whole if len(kept) == len(stack.bands) else replace(only(whole, *kept), layer=scene.layer))
     if not scenes:
         raise InputError(f"{name} has no dates")
     return [replace(scenes[0], name=name)] if len(scenes) == 1 else scenes
+
+
+def _open_dataset(path: str, name: str) -> xr.Dataset:
+    how: dict[str, Any] = {"engine": "zarr"} if os.path.isdir(path) else {"engine": "netcdf4"}
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of attributes that we don't use
+            data = xr.open_dataset(path, mask_and_scale=False, decode_coords="all", cache=False, **how)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{name} is no cube, or is truncated or corrupt ({str(error).splitlines()[0]})") from None
+    if os.path.isdir(path):  # Zarr keeps its variables in no order
+        names = {str(key): key for key in data.data_vars}
+        return data[[names[band.name] for band in sorted(naming.identify(list(names)), key=naming.sort_key)]]
+    return data
+
+
+@dataclass(frozen=True, eq=False)
+class _Reporting(Derived):
+    name: str
+
+    def read(self, window: Window, bands: Sequence[int]) -> Block:
+        try:
+            return self.source.read(window, bands)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"{self.name} can't be read to its end: it is truncated or corrupt ({error})") from None
 
 
 def _chunked(layout: "Layout") -> Labelled:

@@ -17,7 +17,6 @@ MOST_FACTORS = 13
 MOST_PIXELS = 3000
 DARKEST = 1e-4  # a sum of reflectances below which a ratio means nothing
 LEAST_CORRELATION = 0.03  # holdouts are too small to show the part of the error that a whole gap shares
-MEAN_MARGIN = 1.0
 
 
 def error_correlations(parts: Sequence[tuple[np.ndarray, np.ndarray]], names: Sequence[str]) -> dict[str, Any]:
@@ -116,9 +115,8 @@ def field_statistics(
         # As many equally uncertain pixels would give the same sum, and the same sum of squares.
         pixels = summed**2 / (coverage.power(2) @ bound**2)
         error90 = summed / area * averaging_factor(np.nan_to_num(pixels, nan=1), correlogram)
-        return np.stack(
-            [coverage @ index / area, error90, coverage @ (known & is_filled.ravel()) / whole, 1 - area / whole]
-        )
+        filled, empty = (coverage @ part / whole for part in (known & is_filled.ravel(), ~known))
+        return np.stack([coverage @ index / area, error90, filled.clip(max=1), empty.clip(max=1)])
 
 
 def averaging_factor(pixels: np.ndarray, correlogram: Sequence[float]) -> np.ndarray:
@@ -132,4 +130,4 @@ def averaging_factor(pixels: np.ndarray, correlogram: Sequence[float]) -> np.nda
         pairs = (side - steps) * np.where(steps, 2, 1)
         by_step = np.interp(np.hypot(steps, steps[:, None]), (0, *LAGS), (1, *correlogram)).clip(LEAST_CORRELATION)
         correlations.append(pairs @ by_step @ pairs / side**4)
-    return np.minimum(MEAN_MARGIN * np.sqrt(np.interp(np.sqrt(pixels), sides, correlations)), 1)
+    return np.sqrt(np.interp(np.sqrt(pixels), sides, correlations))

@@ -188,3 +188,17 @@ def test_a_corrupt_block_halfway_through_an_input(case, place, write_tif, role):
     assert os.listdir(case.folder) == []
     path.write_bytes(case.inputs[path])
     case.check_recovery()
+
+
+@pytest.mark.parametrize("role", ["scene", "history", "mask"])
+def test_an_input_that_changes_in_mid_run(case, place, write_tif, monkeypatch, role):
+    path, add = getattr(case.tifs, role), Writer.add
+
+    def change_and_add(writer, filled):
+        write_tif(case.folder.parent / "new.tif", getattr(place, role)[..., ::-1]).replace(path)
+        add(writer, filled)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{role}.tif changed"):
+        patch.setattr(Writer, "add", change_and_add)
+        case.fill()
+    assert os.listdir(case.folder) == []

@@ -3,14 +3,19 @@
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 import rasterio.shutil
+from affine import Affine
 from loopback import serving
 
 from msi_fill import fill_file, fill_files
+from msi_fill.demo.synthetic import TRANSFORM
 from msi_fill.errors import InputError, OutputError
 from msi_fill.sources import open_scene, remote
 from msi_fill.sources.raster import open_raster
@@ -120,6 +125,35 @@ def test_a_rerun_notices_a_change_in_a_corner(server, place, write_tif, etags, c
     write_tif(server.folder / f"{role}.tif", changed, compress=compress)
     with pytest.raises(OutputError, match=role[:-1]):
         run(3)
+
+
+@pytest.mark.parametrize(("number", "answered"), [(signal.SIGINT, 0), (signal.SIGTERM, 3)])
+def test_the_command_fills_the_other_scenes_during_a_stall_and_obeys_a_signal(server, tifs, number, answered):
+    server.faults["truth.tif"], out = [None] * answered + ["stall"] * 9, server.folder / "out"
+    words = [f"{server.url}/truth.tif", tifs.scene, "--history", tifs.history, "--mask", tifs.mask, "-o", out]
+    words += ["--method=linear", "--no-clouds", "--workers=2"]
+    patient = os.environ | {"GDAL_HTTP_LOW_SPEED_TIME": "3600"}
+    with subprocess.Popen([sys.executable, "-m", "msi_fill", *words], env=patient, stderr=subprocess.PIPE) as run:
+        try:
+            assert server.stalled.wait(120)
+            for _ in range(1200):
+                time.sleep(0 if (out / "scene_filled.tif").exists() else 0.1)
+            run.send_signal(number)
+            assert run.wait(60) == 130 and b"Traceback" not in run.stderr.read()
+        finally:
+            run.kill()
+    assert sorted(os.listdir(out)) == ["scene_filled.quality.tif", "scene_filled.tif"]
+
+
+def test_an_area_fetches_only_its_blocks_and_each_once(server, place, write_tif):
+    layout = {"driver": "COG", "blocksize": 256, "compress": "none", "overviews": "none"}
+    for name in ("scene", "history"):
+        write_tif(server.folder / f"{name}.tif", np.tile(getattr(place, name)[3], (48, 48)), **layout)
+    mask = write_tif(server.folder / "mask.tif", place.mask, transform=TRANSFORM @ Affine.translation(2304, 2304))
+    (west, north), (east, south) = TRANSFORM @ (2304, 2304), TRANSFORM @ (2504, 2504)
+    scene, history = f"{server.url}/scene.tif", f"{server.url}/history.tif"
+    fill_file(scene, history, mask, server.folder / "out.tif", aoi=(west, south, east, north), **QUICK)
+    assert 0 < server.sent["scene.tif"] == server.sent["history.tif"] < 9.9 * 2 * 256**2  # nine blocks of 324
 
 
 def test_a_name_that_is_not_utf8_fails_alone(tifs, tmp_path):

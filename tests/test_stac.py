@@ -201,8 +201,9 @@ def test_a_catalogue_finds_the_nearest_dates_through_pages_and_a_busy_server(ser
 
 def test_a_catalogue_gives_a_series_with_each_overpass_once(server, api, make, place):
     half = (*BOX[:2], (BOX[0] + BOX[2]) / 2, BOX[3])
-    server.items.append(make("2023-06-17", base=server.url, box=half, name="next tile"))
+    server.items.append(make("2023-06-17", base=server.url, box=half, name="next_tile"))
     outcomes = list(fill_files(aoi=AOI, dates="2023-06-01/2023-07-02", **api.options))
+    assert [outcome.error for outcome in outcomes] == [None] * 3
     assert [outcome.output.name[3:13] for outcome in outcomes] == ["2023-06-02", "2023-06-17", "2023-07-02"]
     assert api.opened() == ["2023-06-02", "2023-06-17", "2023-07-02"] and is_filled(outcomes[1].output, place)
 
@@ -240,7 +241,7 @@ def test_what_a_search_lacks_is_named(server, api, make, tifs):
 
 def test_signed_assets_are_read_and_their_tokens_are_written_nowhere(server, make, place):
     server.token = "sig=secret"
-    items = [make(day, day[-1] == "9", server.url, "?sig=secret") for day in ("2023-06-01", "2023-06-09")]
+    items = [make(f"2023-06-0{day}", day == 9, server.url, "?sig=secret", name=f"day {day}") for day in (1, 9)]
     outcomes = list(fill_files(items, output=server.folder / "out", report=True, **QUICK))
     assert is_filled(outcomes[1].output, place) and "secret" not in repr(outcomes)
     assert not [path for path in (server.folder / "out").iterdir() if b"secret" in path.read_bytes()]
@@ -314,7 +315,7 @@ def test_a_real_item_gives_the_fill_of_its_files(shared_data, place, write_tif, 
 
     items = local("2023-06-10", place.truth), local("2023-06-01", place.history)
     mask = write_tif(tmp_path / "gap.tif", place.mask, crs=None)
-    options = {"mask": mask, "method": "linear", "quiet": True}
+    options = {"mask": mask, **QUICK}
     from_items = fill_file(*items, output=tmp_path / "items.tif", **options)
     from_files = fill_file(tmp_path / "2023-06-10", tmp_path / "2023-06-01", output=tmp_path / "files.tif", **options)
     assert from_items.summary.counts["filled"] == place.mask.sum()

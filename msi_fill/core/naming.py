@@ -143,7 +143,10 @@ def _names_a_folder(output: str, scenes: int) -> bool:
     if os.path.isdir(output) or output.endswith(("/", os.sep)) or not suffix:
         return True
     if suffix in TIFF_SUFFIXES and scenes > 1:
-        raise UsageError(f"-o {output} is one file, for {scenes} scenes; give a folder, and --history for each history")
+        raise UsageError(
+            f"-o {output} is one file, for {scenes} scenes or dates; "
+            "give a folder or a cube (.nc, .zarr), and --history for each history"
+        )
     if suffix not in TIFF_SUFFIXES and scenes == 1:
         raise UsageError(f"-o {output}: end it in .tif for a GeoTIFF, .nc or .zarr for a cube, or / for a folder")
     return scenes > 1

@@ -157,7 +157,8 @@ def open_inputs(scenes: Locations, history: Locations, mask: Locations, options:
             members.append(replace(placed[id(scene)], location=location, label=label))
     named = [getattr(source, "origin", source) for source in (*scene_sources, *history_sources)]
     paths = [Path(value) for value in (*named, options.aoi, *options.stages[2].values()) if is_local_path(value)]
-    paths += [path for scene in (*targets, *pool, *masks) for path in sources.input_files(scene)]
+    read = [part for scene in (*targets, *pool, *masks) for part in (scene, scene.layer) if part]
+    paths += [path for scene in read for path in sources.input_files(scene)]
     return Inputs(members, is_batch or len(members) > 1, file_ids(paths))
 
 
@@ -281,7 +282,8 @@ def _covering(scenes: Sequence[Scene], aoi: Any) -> Grid:
     for other in {scene.grid for scene in scenes if aoi is not None and grid.is_on_earth} - {grid}:
         with suppress(InputError):  # it lies outside the area
             if other.is_on_earth:
-                window = window.joined(GridMap(grid, other).span(aoi_window(aoi, other)))
+                span = GridMap(grid, other).span(aoi_window(aoi, other))  # which ends a pixel late
+                window = window.joined(span._replace(bottom=span.bottom - 1, right=span.right - 1))
     return grid if window == grid.window else grid.crop(window)
 
 

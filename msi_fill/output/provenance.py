@@ -242,9 +242,10 @@ def read_record(path: Path) -> Record | None:
 
 def _fingerprint(scene: Scene) -> str | None:
     """Changes when the scene does, but not when it is moved or its URL is signed afresh. None if only pixels tell."""
-    rasters = dict.fromkeys(band.file for band in scene.metadata.bands if band.file) if scene.metadata else {}
+    bands = [band for part in (scene, scene.layer) if part and part.metadata for band in part.metadata.bands]
+    rasters = dict.fromkeys(band.file for band in bands if band.file)
     versions = remote.gather(lambda raster: raster.version(), [raster for raster in rasters if raster.urls])
-    files = sorted(map(_file_print, _data_files(scene)))
+    files = sorted(map(_file_print, _data_files(scene, scene.layer)))
     if not all(versions) or not (files or versions):
         return None
     return _digest([_layout(scene), str(scene.date), files, hashlib.sha256(str(versions).encode()).hexdigest()])
@@ -266,9 +267,10 @@ def _pixel_print(scene: Scene, window: Window) -> str:
     return hashlib.sha256(scene.read(window).values.tobytes()).hexdigest()
 
 
-def _data_files(scene: Scene) -> list[Path]:
+def _data_files(*scenes: Scene | None) -> list[Path]:
     """A GIS adds statistics and overviews to files that it only shows. What else sidecars hold is in the layout."""
-    return [path for path in input_files(scene) if not path.name.endswith((".aux.xml", ".ovr"))]
+    files = (path for scene in scenes if scene for path in input_files(scene))
+    return [path for path in dict.fromkeys(files) if not path.name.endswith((".aux.xml", ".ovr"))]
 
 
 class Ledger:
@@ -301,13 +303,13 @@ class Ledger:
         return {_format_1_fingerprint(scene): today for today, scene in scenes.items()}
 
     def watch(self, scene: Scene) -> None:
-        for path in _data_files(scene):
+        for path in _data_files(scene, scene.layer):
             self._states.setdefault(path, _state(path))
 
     def check(self, scenes: Iterable[Scene]) -> None:
         """Refuse a result that may mix two versions of a file, or be recorded under the wrong one."""
         for scene in scenes:
-            if any(_state(path) != self._states.get(path) for path in _data_files(scene)):
+            if any(_state(path) != self._states.get(path) for path in _data_files(scene, scene.layer)):
                 raise InputError(f"{scene.name} changed while it was being read; run again once nothing writes to it")
 
 

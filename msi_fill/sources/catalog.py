@@ -206,7 +206,9 @@ def _coverage(item: Item, area: Bounds, near: bool = True) -> np.ndarray:
     west, south, east, north = area
     cells = []
     for left, right in [(west, east)] if west < east else [(west, 180), (-180, east)]:
-        lattice = Affine((right - left) / 31, 0, left, 0, (south - north) / 31, north) @ Affine.translation(-0.5, -0.5)
+        # The outer points lie a hair inside, so that a footprint which is the area itself holds them.
+        lattice = Affine((right - left) / 31.01, 0, left, 0, (south - north) / 31.01, north)
+        lattice @= Affine.translation(-0.495, -0.495)
         try:
             outline = [item.document["geometry"]]
             cells.append(rasterize(outline, (32, 32), transform=lattice, all_touched=near, skip_invalid=False) > 0)

@@ -18,7 +18,7 @@ from msi_fill.core.bands import Band
 from msi_fill.core.naming import is_on_network, redact
 from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError, UsageError
-from msi_fill.sources import products, remote
+from msi_fill.sources import masks, products, remote
 from msi_fill.sources.layers import only
 from msi_fill.sources.raster import open_raster
 
@@ -278,7 +278,7 @@ def _chosen(item: Item, resolution: float | None, wanted: set[str]) -> tuple[lis
         raise InputError(f"{item} has no GeoTIFF or JPEG 2000 asset with spectral bands")
     widest = max(images, key=lambda asset: len(asset.declared))
     bands = [asset for asset in images if asset.is_one_band] or ([widest] if len(widest.declared) > 1 else images)
-    others = [a for a in data if (a.band().role and not a.band().spectral) or a.band().name.lower() in wanted]
+    others = [a for a in data if masks.named_coding(a.band().name) or a.band().name.lower() in wanted]
     best: dict[str, _Asset] = {}
     for asset in sorted((*bands, *others), key=lambda asset: asset.rank(resolution)):
         best.setdefault(asset.key if len(asset.declared) > 1 else asset.band().name.lower(), asset)
@@ -294,7 +294,7 @@ def _href(item: Item, fields: Mapping[str, Any]) -> str:
     href = next((h for h in hrefs if h.startswith("http")), hrefs[0]) if is_on_network(hrefs[0]) else hrefs[0]
     beside = resolved(href, item.origin)  # a saved Item still names its old address as its own
     href = beside if os.path.isabs(href) or os.path.exists(beside) else resolved(href, item.link("self") or item.origin)
-    address = urlsplit(href)
+    address = urlsplit(href := href.replace(" ", "%20") if href.startswith("http") else href)
     catalogs = {urlsplit(url).hostname for url in (item.origin, item.link("root"), item.link("self"))}
     if SIGNING_CATALOG not in catalogs or not (address.hostname or "").endswith(SIGNED_STORAGE) or not item.key[0]:
         return href

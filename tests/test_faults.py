@@ -122,7 +122,7 @@ def fill_within(case, limit, threads, logs):
     from msi_fill.output import geotiff
 
     create = geotiff.GeoTiff
-    geotiff.GeoTiff = lambda *arguments: create(*arguments[:-1], threads)
+    geotiff.GeoTiff = lambda *arguments, **codec: create(*arguments[:-1], threads, **codec)
     if not logs:
         logging.disable()
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))

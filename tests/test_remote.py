@@ -127,7 +127,7 @@ def test_a_rerun_notices_a_change_in_a_corner(server, place, write_tif, etags, c
         run(3)
 
 
-@pytest.mark.parametrize(("number", "answered"), [(signal.SIGINT, 0), (signal.SIGTERM, 3)])
+@pytest.mark.parametrize(("number", "answered"), [(signal.SIGINT, 0), (signal.SIGTERM, 2)])
 def test_the_command_fills_the_other_scenes_during_a_stall_and_obeys_a_signal(server, tifs, number, answered):
     server.faults["truth.tif"], out = [None] * answered + ["stall"] * 9, server.folder / "out"
     words = [f"{server.url}/truth.tif", tifs.scene, "--history", tifs.history, "--mask", tifs.mask, "-o", out]
@@ -136,10 +136,10 @@ def test_the_command_fills_the_other_scenes_during_a_stall_and_obeys_a_signal(se
     with subprocess.Popen([sys.executable, "-m", "msi_fill", *words], env=patient, stderr=subprocess.PIPE) as run:
         try:
             assert server.stalled.wait(120)
-            for _ in range(1200):
+            for _ in range(600):
                 time.sleep(0 if (out / "scene_filled.tif").exists() else 0.1)
             run.send_signal(number)
-            assert run.wait(60) == 130 and b"Traceback" not in run.stderr.read()
+            assert run.wait(30) == 130 and b"Traceback" not in run.stderr.read()
         finally:
             run.kill()
     assert sorted(os.listdir(out)) == ["scene_filled.quality.tif", "scene_filled.tif"]

@@ -20,6 +20,7 @@ from msi_fill.output.provenance import Ledger, is_ours
 from msi_fill.output.publish import REPORT_SUFFIX, SIDECARS, file_ids
 from msi_fill.progress import say, track
 from msi_fill.sources import catalog, remote, stac
+from msi_fill.sources.align import aoi_window
 
 Locations = Any  # a path, pattern, URL or STAC object; a list of them; or None
 Source = str | stac.Item
@@ -118,6 +119,8 @@ class Opener:
         def dates(source: Source) -> Opened:
             try:
                 found = self._failed.get(source) or sources.open_dates(source, self.options, history)
+                if source in may_lag and source in distant and isinstance(found, list):
+                    self._touch(found[0])
             except Exception as error:
                 return error
             if isinstance(found, list) and len(found) == 1:
@@ -140,6 +143,12 @@ class Opener:
                 future.cancel()
             raise
         return opened
+
+    def _touch(self, scene: Scene) -> None:
+        """A server may give a file's header and then stall. The block that shows it is kept for the fill."""
+        if self.options.scheduler is None:
+            area = scene.grid.window if self.options.aoi is None else aoi_window(self.options.aoi, scene.grid)
+            scene.read(area._replace(bottom=area.top + 1, right=area.left + 1), scene.spectral[:1])
 
     def open_pool(
         self, given: Sequence[Source], names: Names, own: Mapping[object, list[Scene]], is_pool: bool

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from msi_fill.errors import InputError, UsageError
 from msi_fill.options import Options
 from msi_fill.output.provenance import Ledger, Recipe, option_digests
 from msi_fill.output.publish import FileId, file_ids
+from msi_fill.sources import remote
 from msi_fill.sources.align import GridMap, align, aoi_window, resample
 from msi_fill.sources.layers import Unread
 
@@ -157,9 +159,8 @@ def open_inputs(scenes: Locations, history: Locations, mask: Locations, options:
             members.append(replace(placed[id(scene)], location=location, label=label))
     named = [getattr(source, "origin", source) for source in (*scene_sources, *history_sources)]
     paths = [Path(value) for value in (*named, options.aoi, *options.stages[2].values()) if is_local_path(value)]
-    read = [part for scene in (*targets, *pool, *masks) for part in (scene, scene.layer) if part]
-    paths += [path for scene in read for path in sources.input_files(scene)]
-    return Inputs(members, is_batch or len(members) > 1, file_ids(paths))
+    read = {part.files for scene in (*targets, *pool, *masks) for part in (scene, scene.layer) if part}
+    return Inputs(members, is_batch or len(members) > 1, file_ids(chain(paths, *read)))
 
 
 def _stand_in(location: str, name: str) -> Scene:
@@ -168,7 +169,7 @@ def _stand_in(location: str, name: str) -> Scene:
 
 def _arrival(location: str, opening: Future[Opened], grouping: "_Grouping") -> Member:
     try:
-        if isinstance(found := opening.result(), Exception):
+        if isinstance(found := remote.result(opening), Exception):
             raise found
         if len(found) > 1:
             raise InputError(f"{redact(location)} holds several dates, and its server was slow; fill it by itself")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError, OutputError
 from msi_fill.options import Options
 from msi_fill.output.publish import Destination, cube_tags
-from msi_fill.sources import input_files, remote
+from msi_fill.sources import remote
 from msi_fill.sources.raster import open_dataset
 
 PREFIX = "MSI_FILL_"
@@ -240,22 +241,62 @@ def read_record(path: Path) -> Record | None:
         return None
 
 
-def _fingerprint(scene: Scene) -> str | None:
-    """Changes when the scene does, but not when it is moved or its URL is signed afresh. None if only pixels tell."""
-    bands = [band for part in (scene, scene.layer) if part and part.metadata for band in part.metadata.bands]
-    rasters = dict.fromkeys(band.file for band in bands if band.file)
-    versions = remote.gather(lambda raster: raster.version(), [raster for raster in rasters if raster.urls])
-    files = sorted(map(_file_print, _data_files(scene, scene.layer)))
-    if not all(versions) or not (files or versions):
-        return None
-    return _digest([_layout(scene), str(scene.date), files, hashlib.sha256(str(versions).encode()).hexdigest()])
+class Ledger:
+    """A run's inputs: each one's fingerprint, worked out once, and the state of its files when it was opened."""
 
+    def __init__(self) -> None:
+        self._prints: dict[tuple[int, Window | None], tuple[Scene, str | None]] = {}  # a held scene keeps its id
+        self._states: dict[tuple[Path, ...], list] = {}
+        self._hashes = cache(lambda files: sorted(map(_file_print, set(map(Path.resolve, files)))))  # cubes share them
 
-def _format_1_fingerprint(scene: Scene) -> str:
-    if files := _data_files(scene):
-        return _digest([_layout(scene), sorted(map(_file_print, files))])
-    middle = Window(0, 0, 64, 64).moved(scene.grid.height // 2, scene.grid.width // 2).clipped(scene.grid.window)
-    return _digest([_layout(scene), scene.name, _pixel_print(scene, middle)])
+    def fingerprint(self, scene: Scene, area: Callable[[], Window]) -> str:
+        """Changes when the scene does, but not when it is moved or its URL is signed afresh.
+
+        Where nothing else tells whether a remote file has changed, the `area` that the run uses is read.
+        """
+        return self._print(scene, None) or str(self._print(scene, area()))
+
+    def _print(self, scene: Scene, area: Window | None) -> str | None:
+        if (id(scene), area) not in self._prints:
+            content = [_pixel_print(scene, tile) for tile in area.tiles(1024)] if area else self._versions(scene)
+            self._prints[id(scene), area] = (
+                scene,
+                _digest([_layout(scene), str(scene.date), content]) if content else None,
+            )
+        return self._prints[id(scene), area][1]
+
+    def _versions(self, scene: Scene) -> list[str]:
+        """Of its local and remote files; none unless all are known."""
+        bands = [band for part in (scene, scene.layer) if part and part.metadata for band in part.metadata.bands]
+        rasters = dict.fromkeys(band.file for band in bands if band.file and band.file.urls)
+        versions = remote.gather(lambda raster: raster.version(), rasters)
+        digests = [hashlib.sha256(version.encode()).hexdigest() for version in versions if version]
+        return self._hashes(_data_files(scene, scene.layer)) + digests if all(versions) else []
+
+    @staticmethod
+    def joined(fingerprints: Sequence[str]) -> str:
+        return _digest(fingerprints)
+
+    def by_format_1(self, scenes: Mapping[str, Scene]) -> dict[str, str]:
+        """Today's fingerprints, by those that format 1 gave the same scenes."""
+
+        def former(scene: Scene) -> str:
+            if files := _data_files(scene):
+                return _digest([_layout(scene), self._hashes(files)])
+            middle = Window(0, 0, 64, 64).moved(scene.grid.height // 2, scene.grid.width // 2)
+            return _digest([_layout(scene), scene.name, _pixel_print(scene, middle.clipped(scene.grid.window))])
+
+        return {former(scene): today for today, scene in scenes.items()}
+
+    def watch(self, scene: Scene) -> None:
+        if (files := _data_files(scene, scene.layer)) not in self._states:
+            self._states[files] = list(map(_state, files))
+
+    def check(self, scenes: Iterable[Scene]) -> None:
+        """Refuse a result that may mix two versions of a file, or be recorded under the wrong one."""
+        for files, scene in {_data_files(scene, scene.layer): scene for scene in scenes}.items():
+            if list(map(_state, files)) != self._states.get(files):
+                raise InputError(f"{scene.name} changed while it was being read; run again once nothing writes to it")
 
 
 def _layout(scene: Scene) -> list[Any]:
@@ -267,50 +308,10 @@ def _pixel_print(scene: Scene, window: Window) -> str:
     return hashlib.sha256(scene.read(window).values.tobytes()).hexdigest()
 
 
-def _data_files(*scenes: Scene | None) -> list[Path]:
+def _data_files(*scenes: Scene | None) -> tuple[Path, ...]:
     """A GIS adds statistics and overviews to files that it only shows. What else sidecars hold is in the layout."""
-    files = (path for scene in scenes if scene for path in input_files(scene))
-    return [path for path in dict.fromkeys(files) if not path.name.endswith((".aux.xml", ".ovr"))]
-
-
-class Ledger:
-    """A run's inputs: each one's fingerprint, worked out once, and the state of its files when it was opened."""
-
-    def __init__(self) -> None:
-        self._prints: dict[
-            int, tuple[Scene, str | None]
-        ] = {}  # by id, which stays the scene's own while it is held here
-        self._pixel_prints: dict[tuple[int, Window], str] = {}
-        self._states: dict[Path, tuple[int, int] | None] = {}
-
-    def fingerprint(self, scene: Scene, area: Callable[[], Window]) -> str:
-        """Where nothing else tells whether a remote file has changed, the `area` that the run uses is read."""
-        if id(scene) not in self._prints:
-            self._prints[id(scene)] = scene, _fingerprint(scene)
-        if found := self._prints[id(scene)][1]:
-            return found
-        if (key := (id(scene), area())) not in self._pixel_prints:
-            pixels = [_pixel_print(scene, tile) for tile in key[1].tiles(1024)]
-            self._pixel_prints[key] = _digest([_layout(scene), str(scene.date), pixels])
-        return self._pixel_prints[key]
-
-    @staticmethod
-    def joined(fingerprints: Sequence[str]) -> str:
-        return _digest(fingerprints)
-
-    @staticmethod
-    def by_format_1(scenes: Mapping[str, Scene]) -> dict[str, str]:
-        return {_format_1_fingerprint(scene): today for today, scene in scenes.items()}
-
-    def watch(self, scene: Scene) -> None:
-        for path in _data_files(scene, scene.layer):
-            self._states.setdefault(path, _state(path))
-
-    def check(self, scenes: Iterable[Scene]) -> None:
-        """Refuse a result that may mix two versions of a file, or be recorded under the wrong one."""
-        for scene in scenes:
-            if any(_state(path) != self._states.get(path) for path in _data_files(scene, scene.layer)):
-                raise InputError(f"{scene.name} changed while it was being read; run again once nothing writes to it")
+    files = (path for scene in scenes if scene for path in scene.files)
+    return tuple(path for path in files if not path.name.endswith((".aux.xml", ".ovr")))
 
 
 def _state(path: Path) -> tuple[int, int] | None:

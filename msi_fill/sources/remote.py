@@ -9,9 +9,10 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -49,6 +50,37 @@ _GDAL_ONLY = (
 )
 
 
+_this_thread = threading.local()
+_idle: list[SimpleQueue[Callable[[], None]]] = []  # threads are kept, as each has its own open connections
+
+
+def _start(job: Callable[[], None]) -> None:
+    def serve() -> None:
+        _this_thread.in_background = True
+        while True:
+            inbox.get()()
+            _idle.append(inbox)
+
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=serve, name="msi-fill-remote", daemon=True).start()
+    inbox.put(job)
+
+
+def stop_waiting_on(event: threading.Event) -> None:
+    """Once the event is set, the calling thread's waits for servers end in a CancelledError."""
+    _this_thread.stop = event
+
+
+def result(future: Future[R]) -> R:
+    while not wait([future], 0.2).done:
+        if hasattr(_this_thread, "stop") and _this_thread.stop.is_set():
+            raise CancelledError
+    return future.result()
+
+
 def in_background(function: Callable[[T], R], items: Iterable[T], at_once: int = 8) -> list[Future[R]]:
     """Call `function` on several items at once, in threads that neither block signals nor delay the exit."""
     waiting: deque[tuple[T, Future[R]]] = deque((item, Future()) for item in items)
@@ -65,7 +97,7 @@ def in_background(function: Callable[[T], R], items: Iterable[T], at_once: int =
                     future.set_exception(error)
 
     for _ in futures[:at_once]:
-        threading.Thread(target=work, daemon=True).start()
+        _start(work)
     return futures
 
 
@@ -73,7 +105,7 @@ def gather(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """The results of `in_background`, in order. The first failure is raised, and what hasn't begun is dropped."""
     futures = in_background(function, items)
     try:
-        return [future.result() for future in futures]
+        return list(map(result, futures))
     finally:
         for future in futures:
             future.cancel()
@@ -83,7 +115,7 @@ def run(read: Callable[[], R], path: str, urls: Sequence[str], name: str, openin
     """Call `read`, which has GDAL read `path` and so fetch `urls`, and raises InputError if that fails."""
     if not urls:
         return read()
-    if threading.current_thread() is threading.main_thread():  # where GDAL would hold up signals, and share settings
+    if not hasattr(_this_thread, "in_background"):  # nothing interrupts GDAL, and the main thread's settings are global
         return gather(lambda _: run(read, path, urls, name, opening), [None])[0]
     settings = dict(DEFAULTS)
     if is_on_network(path) and not _NEEDS_SIDECARS.search(redact(path)):
@@ -160,7 +192,8 @@ class _Spool:
 
 
 _spool = _Spool()
-if hasattr(os, "register_at_fork"):  # a child would share the position in the file
+if hasattr(os, "register_at_fork"):  # a child would share the position in the file, and has none of the threads
+    os.register_at_fork(after_in_child=_idle.clear)
     os.register_at_fork(after_in_child=_spool.__init__)  # type: ignore[misc]
 
 

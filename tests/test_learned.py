@@ -95,7 +95,7 @@ def test_ssim_is_scikit_images():
     first, second = np.random.default_rng(0).random((2, 40, 40), np.float32) * WHITE
     second = (first + second) / 2
     _, reference = structural_similarity(first, second, data_range=WHITE, full=True)
-    np.testing.assert_allclose(ssim_map(first, second)[3:-3, 3:-3], reference[3:-3, 3:-3], atol=1e-4)
+    np.testing.assert_allclose(ssim_map(first[None], second[None])[3:-3, 3:-3], reference[3:-3, 3:-3], atol=1e-4)
 
 
 def test_hidden_pixels_are_weighed_to_the_depth_of_the_real_gaps():

@@ -77,7 +77,7 @@ def self_check(
     scored = [name for name, kept in zip(names, bands, strict=True) if kept]
     # Scaling to the real gaps allows for depth later. Weights here would let the few deepest child masks decide.
     squared = np.square(hidden.errors).mean(axis=0)
-    step = 1 + len(hidden.errors) // 4000
+    step = 1 + len(hidden.errors) // 2000
     relative = np.abs(hidden.errors[::step].T) / (bound(hidden.features.rows(slice(None, None, step))) + 1e-12)
 
     holdouts, colours = holdouts[:: 1 + len(holdouts) // (4 * MOST_SCORED)], _colour_matches(sample.patches, bands)
@@ -114,12 +114,14 @@ def self_check(
 
 
 def ssim_map(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(y, x) SSIM of two reflectance bands, in a 7x7 window."""
-    a, b = (np.clip(band * np.float32(1 / WHITE), 0, 1) for band in (first, second))
+    """(y, x): the mean SSIM of two (band, y, x) reflectance images, in a 7x7 window."""
+    padded = (np.pad(image, [(0, 0), (3, 3), (0, 0)], "reflect") for image in (first, second))
+    a, b = (np.clip(image.reshape(-1, image.shape[2]) * np.float32(1 / WHITE), 0, 1) for image in padded)
     mean_a, mean_b, squares, product = (cv2.blur(layer, (7, 7)) for layer in (a, b, a * a + b * b, a * b))
     means, cross = mean_a * mean_a + mean_b * mean_b, mean_a * mean_b
     contrast = (2 * 49 / 48 * (product - cross) + 9e-4) / (49 / 48 * (squares - means) + 9e-4)
-    return (2 * cross + 1e-4) / (means + 1e-4) * contrast
+    similarity = (2 * cross + 1e-4) / (means + 1e-4) * contrast
+    return similarity.reshape(len(first), -1, first.shape[2]).mean(axis=0)[3:-3]
 
 
 def _colour_matches(patches: Sequence[Patch], bands: np.ndarray) -> dict[int, np.ndarray]:
@@ -160,7 +162,7 @@ def _similarities(holdout: Holdout, bands: np.ndarray, paste: np.ndarray) -> np.
     depth = np.zeros(holdout.hidden.shape, np.float32)
     depth[holdout.hidden] = holdout.hidden_features.depth
     scores = [
-        np.mean(list(map(ssim_map, image, truth)), axis=0)
+        ssim_map(image, truth)
         for image in (np.where(hidden, values, truth), paste[:, *square])
     ]
     return np.stack([depth[square], *scores])[:, hidden]

@@ -17,7 +17,8 @@ from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 
 FEWEST_COMPLETE = 200  # pixels that have all their bands
 FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
-LEFT_OUT, LEFT_OUT_SIDE = 8, 64  # dates on which the temporal estimate is tried, and the square that each gives
+LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried, and the square that each gives
+LEFT_OUT_FROM = 12  # dates that estimate each of those
 OWN_NOISE = 0.05  # of the date that is estimated, in the kernel's units
 STEP_MARGIN = 1.2  # on the size of a conflict, for the bound to cover both sides
 
@@ -62,18 +63,22 @@ class Interpolation(Model):
     temporal: Temporal
 
     def fill(self, patch: Patch) -> Estimate:
-        values, features, sides = self.predict(patch)
+        values, features = self.predict(patch)
+        sides = change.sides(self.temporal, patch, values)
         conflict, step = (
             change.resolve(*sides, patch.scene.hiding(patch.scene.glimpsed), values) if sides else (None, None)
         )
         least = None if step is None else STEP_MARGIN * step
         return Estimate(values, [features], estimated=self.temporal.seen(patch), conflict=conflict, least_error=least)
 
-    def predict(self, patch: Patch) -> tuple[np.ndarray, ErrorFeatures, tuple[change.Side, change.Side] | None]:
+    def predict(self, patch: Patch) -> Prediction:
         values, variance, activity = self.temporal.estimate(patch)
-        shape, sides = values.shape[1:], change.sides(self.temporal, patch, values)
-        brightness = rms(values)
-        apart = np.hypot(*(rms(side.values - values) for side in sides)) if sides else 0 * brightness
+        shape, brightness, views = values.shape[1:], rms(values), self.temporal.views(patch)
+        apart, count = np.zeros((2, *shape), np.float32)
+        for place in np.argsort(-self.temporal.relevance(len(patch.guides))[self.temporal.dates])[:3]:
+            apart += rms(views[place].values - values) * views[place].seen
+            count += views[place].seen
+        apart = np.where(count > 0, apart / np.maximum(count, 1), apart.sum() / max(count.sum(), 1))
         described = {
             "brightness": np.log(brightness + 0.02),
             "contrast": np.log(cv2.blur(np.abs(brightness - cv2.blur(brightness, (3, 3))), (3, 3)) + 0.002),
@@ -82,11 +87,7 @@ class Interpolation(Model):
         }
         scale, ones = enlarged(np.sqrt(variance + OWN_NOISE), CELL, shape).ravel(), np.ones(brightness.size, np.float32)
         described = {name: layer.ravel() for name, layer in described.items()}
-        return (
-            values,
-            ErrorFeatures((False,) * len(values), np.arange(len(ones)), described, ones, 0 * ones, scale),
-            sides,
-        )
+        return values, ErrorFeatures((False,) * len(values), np.arange(len(ones)), described, ones, 0 * ones, scale)
 
 
 def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
@@ -145,10 +146,10 @@ def _left_out(temporal: Temporal, patches: Sequence[Patch], context: Context) ->
         patch, place = patches[rng.integers(len(patches))], places[turn % len(places)]
         top, left = (rng.integers(max(side - LEFT_OUT_SIDE, 0) + 1) for side in patch.window.shape)
         square = Window(top, left, top + LEFT_OUT_SIDE, left + LEFT_OUT_SIDE).moved(*patch.window[:2])
-        patch, others = patch.crop(square.clipped(patch.window)), temporal.without(place)
+        patch, others = patch.crop(square.clipped(patch.window)), temporal.without(place, LEFT_OUT_FROM)
         truth, views = temporal.views(patch)[place], others.views(patch)
         if (hidden := truth.seen & np.logical_or.reduce([view.seen for view in views])).any():
-            values, features, _ = Interpolation(others).predict(patch)
+            values, features = Interpolation(others).predict(patch)
             nearest = tuple(views[index] for index in np.argsort(np.abs(others.days))[:3])
             holdouts.append(Holdout(place, Patch(truth, nearest, patch.window), hidden, values, features))
     return holdouts

@@ -194,4 +194,4 @@ def fit(
 
 def _thinned(usable: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(usable)
-    return rows[:: 1 + 2 * (len(rows) // 8000)]
+    return rows[:: 1 + 2 * (len(rows) // 6000)]

@@ -6,16 +6,19 @@ constants were fitted by leaving out clear dates of six real series, and checked
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+from scipy.ndimage import uniform_filter
 
 from msi_fill.core.patch import Image, Patch, nearness, shrink
 
 CELL = 8  # pixels
-MOST_CELLS = 256  # from which each date is judged
+MOST_CELLS = 128  # from which each date is judged
 ROUNDS = 2
+LEAST_WEIGHT = 0.02
 SAME_DAY = 1.0  # a view this near, in days, is both before and after
 # A view's noise, against the kernel's variance. Haze is blue that the other dates don't predict, in units of HAZY.
 LEAST_NOISE, FOR_COVER, FOR_CLOUD_NEARBY = 0.0066, 0.1, 0.63
@@ -76,7 +79,7 @@ class Temporal:
         values, seen, nearby = values[kept], shares[kept] > 0, nearby[kept]
         counts = seen.sum(axis=0) + 1e-3
         base = LEAST_NOISE + FOR_COVER * cover
-        model = replace(model, noise=base + 0.017, mean=values.sum(axis=(0, 1)) / max(seen.sum(), 1))
+        model = replace(model, noise=base + 0.017, mean=values.sum(axis=(0, 1)) / np.float32(max(seen.sum(), 1)))
         noise, blue = model.noise + FOR_CLOUD_NEARBY * nearby, haze_band(patches[0].scene)
         for _ in range(ROUNDS):
             residuals, scaled = model._left_out(values, seen, noise)
@@ -97,12 +100,12 @@ class Temporal:
         found[self.dates] = nearness(self.days) / (1 + self.noise)
         return found
 
-    def without(self, place: int) -> "Temporal":
-        """The model of one of its dates, from the others."""
-        days, noise, spoilt, haze = np.delete(
-            [self.days - self.days[place], self.noise, self.spoilt, self.haze], place, 1
-        )
-        return Temporal(self.dates[:place] + self.dates[place + 1 :], days, noise, spoilt, haze, self.mean, self.unit)
+    def without(self, place: int, most: int) -> "Temporal":
+        """The model of one of its dates, from the others that say most of it."""
+        days = self.days - self.days[place]
+        kept = [other for other in np.argsort(-nearness(days) / (1 + self.noise)).tolist() if other != place][:most]
+        own = (array[kept] for array in (days, self.noise, self.spoilt, self.haze))
+        return Temporal([self.dates[other] for other in kept], *own, self.mean, self.unit)
 
     @property
     def has_sides(self) -> bool:
@@ -110,8 +113,8 @@ class Temporal:
 
     def contributing(self) -> list[int]:
         """The guides that have a real share in the estimate, the largest first."""
-        weights = np.linalg.solve(kernel(self.days[:, None] - self.days) + np.diag(self.noise), kernel(self.days))
-        return [self.dates[place] for place in np.argsort(-weights) if abs(weights[place]) > 0.02]
+        weights = np.linalg.solve(self._among + np.diag(self.noise), kernel(self.days))
+        return [self.dates[place] for place in np.argsort(-weights) if abs(weights[place]) > LEAST_WEIGHT]
 
     def estimate(self, patch: Patch, cell: int = 1) -> Interpolated:
         """The scene's date from the others alone. A pixel of the patch stands for `cell` of the scene's."""
@@ -129,24 +132,32 @@ class Temporal:
         weights = np.linalg.solve(self._covariance(seen, noise / activity[:, None]), across[..., None])[..., 0]
         variance = np.maximum(kernel(np.zeros(1)) - (weights * across).sum(axis=1), 0)
 
-        maps = np.stack([enlarged(layer.reshape(grid), side, shape) for layer in weights.T.astype(np.float32)])
-        visible = np.stack([view.seen for view in views])
+        # A date with next to no weight is only kept for pixels that no other sees.
+        visible, weighty = np.stack([view.seen for view in views]), np.abs(weights).max(axis=0) > LEAST_WEIGHT
+        used = np.flatnonzero(weighty | (visible & ~visible[weighty].any(axis=0)).any(axis=(1, 2)))
+        if not len(used):
+            used = np.arange(1)
+        maps, visible = np.stack([enlarged(weights[:, place].reshape(grid), side, shape) for place in used]), visible[used]
         # What a cell's weights give to dates that miss the pixel goes to those that see it.
-        spare = (_positive(maps) + (1e-3 * nearness(self.days) ** 3).astype(np.float32)[:, None, None]) * visible
+        spare = (_positive(maps) + (1e-3 * nearness(self.days[used]) ** 3).astype(np.float32)[:, None, None]) * visible
         maps *= visible
         maps += spare * ((1 - maps.sum(axis=0)) / np.maximum(spare.sum(axis=0), np.float32(1e-20)))
-        found = (self.mean[:, None, None] * ~visible.any(axis=0) - np.tensordot(self.haze, maps, 1)).astype(np.float32)
-        for view, weight in zip(views, maps, strict=True):
-            found += view.values * weight
+        found = (self.mean[:, None, None] * ~visible.any(axis=0) - np.tensordot(self.haze[used].astype(np.float32), maps, 1))
+        for place, weight in zip(used, maps, strict=True):
+            found += views[place].values * weight
         return Interpolated(found, variance.reshape(grid), activity.reshape(grid))
 
     def seen(self, patch: Patch) -> np.ndarray:
         """(y, x): some date sees the pixel."""
         return np.logical_or.reduce([view.seen for view in self.views(patch)])
 
+    @cached_property
+    def _among(self) -> np.ndarray:
+        return kernel(self.days[:, None] - self.days)
+
     def _covariance(self, seen: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """(cell, date, date), in which a date that misses the cell stands apart."""
-        covariance = kernel(self.days[:, None] - self.days) * (seen[:, :, None] & seen[:, None])
+        covariance = self._among * (seen[:, :, None] & seen[:, None])
         np.einsum("ijj->ij", covariance)[:] += noise
         return covariance
 
@@ -170,12 +181,12 @@ def enlarged(cells: np.ndarray, side: int, shape: tuple[int, ...]) -> np.ndarray
 
 def _cells(views: Sequence[Image], side: int, pixels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(cell, date, band) means; and (cell, date) the share that is seen, and the share of cloud around."""
-    shares = np.stack([shrink(view.seen, side) for view in views])
+    shares = shrink(np.stack([view.seen for view in views]), side)
     ground = np.maximum(shares.max(axis=0), 1e-6)  # what no date sees is no cloud
-    values = np.stack([shrink(view.values if view.seen.all() else view.values * view.seen, side) for view in views])
+    values = np.stack([shrink(view.values if view.seen.all() else view.values * view.seen.astype(np.float32), side) for view in views])
     values /= np.maximum(shares, 1e-6)[:, None]
     reach = (3, 3) if pixels <= 2 * CELL else (1, 1)
-    nearby = np.stack([cv2.blur(ground - share, reach) for share in shares]) / cv2.blur(ground, reach)
+    nearby = uniform_filter(ground - shares, (1, *reach)) / uniform_filter(ground, reach)
     count = len(views)
     return (
         values.reshape(count, -1, ground.size).transpose(2, 0, 1),

@@ -10,6 +10,7 @@ import numpy as np
 from msi_fill.clouds import footprint, rim
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import Image, Patch, Reason, Sample, count_depths, distance_to, grow, shrink
+from msi_fill.core.scene import Scene
 from msi_fill.engine.executor import Executor
 from msi_fill.engine.prepare import PackedMap
 from msi_fill.engine.select import Prepared, Selection
@@ -28,6 +29,8 @@ class Piece:
     reasons: PackedMap
     overview: Patch
     empty: list[np.ndarray]  # for each date, the overview's cells that hold no data at all
+    unseen: PackedMap  # the pixels in which no date has data
+    shore: np.ndarray  # see footprint.shared_shore
     patches: list[Patch]
     patterns: Counter[tuple[bool, ...]]
     depths: np.ndarray
@@ -41,6 +44,8 @@ class Survey:
     reasons: PackedMap
     cell: int
     outside: np.ndarray  # on the overview
+    beyond_swath: np.ndarray  # the part of that which lies beyond the scene's own edge
+    beyond_outline: PackedMap  # the pixels that lie beyond all dates' data
     blank_is_outside: bool  # as in a product
     known: np.ndarray
     tally: np.ndarray
@@ -50,13 +55,11 @@ class Survey:
         return int(self.tally.sum() - self.tally[[Reason.CLEAR, Reason.SUSPECT]].sum())
 
     def beyond_footprint(self, blank: np.ndarray, window: Window) -> np.ndarray:
-        """The `blank` pixels in or beside an overview cell that lies outside; of a product, all of them."""
-        if self.blank_is_outside:
-            return blank
-        if not self.outside.any():
-            return np.zeros(window.shape, bool)
+        """The `blank` pixels beyond the outline, or in or beside a cell beyond the swath; of a product, all."""
+        if self.blank_is_outside or not self.beyond_swath.any():
+            return blank & (self.blank_is_outside or self.beyond_outline.read(window) > 0)
         rows, columns = (np.arange(part.start, part.stop) // self.cell for part in window.within(self.area))
-        return grow(self.outside, 1)[np.ix_(rows, columns)] & blank
+        return blank & (grow(self.beyond_swath, 1)[np.ix_(rows, columns)] | (self.beyond_outline.read(window) > 0))
 
 
 def hides_all_bands(reasons: np.ndarray) -> np.ndarray:
@@ -67,7 +70,7 @@ def hides_all_bands(reasons: np.ndarray) -> np.ndarray:
 def survey(series: Prepared, selection: Selection, executor: Executor) -> tuple[Survey, Sample]:
     request, scene = series.request, series.dates[selection.date].scene
     pieces = list(executor.map(_survey_window, request.area.tiles(request.side), series, selection, label="surveying"))
-    return _merge(pieces, request.area, scene.nodata_is_outside, request.options.resamples)
+    return _merge(pieces, request.area, scene, request.options.resamples)
 
 
 def _survey_window(series: Prepared, selection: Selection, window: Window) -> Piece:
@@ -79,6 +82,10 @@ def _survey_window(series: Prepared, selection: Selection, window: Window) -> Pi
     image = image.hiding(blanks[0])
     # Where every date is blank there is nothing to fill.
     blank = blanks[0] if date.scene.nodata_is_outside else np.logical_and.reduce(blanks) & bool(guides)
+    looks = guides and blank.any() and (series.request.options.resamples or not date.scene.nodata_is_outside)
+    # Clouds and shifts aside, as the footprint goes by what the files hold.
+    stored = [blanks[0], *(~series.dates[g.date].image(window).glimpsed for g in selection.guides)] if looks else []
+    unseen = np.logical_and.reduce(stored) if stored else np.zeros(window.shape, bool)
     nodata, why, masked = ~image.seen, date.clouds(window).copy(), date.masked(window)
     # Clouds are often cut out beforehand and saved as nodata, which is a mask too.
     gap = blanks[0] if masked is None else np.asarray(masked.any(axis=0))
@@ -99,6 +106,8 @@ def _survey_window(series: Prepared, selection: Selection, window: Window) -> Pi
         reasons=PackedMap.of(window, why[None]),
         overview=overview(patch, cell),
         empty=[shrink(~each, cell) == 0 for each in blanks],
+        unseen=PackedMap.of(window, unseen[None]),
+        shore=footprint.shared_shore(unseen, stored) if stored else np.zeros(2),
         patches=pick(patch, area, len(area.tiles(series.request.side)), series.request.context.rng("sample", window)),
         patterns=count_patterns(image),
         depths=count_depths(distance_to(image.seen)[~image.seen & ~blank]),
@@ -107,7 +116,7 @@ def _survey_window(series: Prepared, selection: Selection, window: Window) -> Pi
     )
 
 
-def _merge(pieces: Sequence[Piece], area: Window, nodata_is_outside: bool, resamples: bool) -> tuple[Survey, Sample]:
+def _merge(pieces: Sequence[Piece], area: Window, scene: Scene, resamples: bool) -> tuple[Survey, Sample]:
     columns = len({piece.overview.window.left for piece in pieces})
 
     def mosaic(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -122,12 +131,22 @@ def _merge(pieces: Sequence[Piece], area: Window, nodata_is_outside: bool, resam
     empty = [mosaic(parts) for parts in zip(*(piece.empty for piece in pieces), strict=True)]
     # A regular step, or a date with no data at all, is wanted wherever any date has ground.
     own_footprint = not (resamples or (empty[0].all() and len(empty) > 1))
+    unseen, shared = PackedMap.join(piece.unseen for piece in pieces), np.logical_and.reduce(empty) & (len(empty) > 1)
+    swath = empty[0] & own_footprint
+    if own_footprint and not scene.nodata_is_outside:
+        is_clipped = footprint.is_clipped(np.sum([piece.shore for piece in pieces], axis=0))
+        swath = footprint.beyond_swath(swath & (not is_clipped))
+        if footprint.is_striped(scene, unseen.read(area._replace(right=area.left + 1))[:, 0]):
+            swath, unseen = swath | footprint.reaching_border(shared), PackedMap()
+        unseen = unseen.joined_to_border(area)
     survey = Survey(
         area=area,
         reasons=PackedMap.join(piece.reasons for piece in pieces),
         cell=cell,
-        outside=footprint.outside(empty, nodata_is_outside) if own_footprint else np.logical_and.reduce(empty),
-        blank_is_outside=nodata_is_outside and own_footprint,
+        outside=swath | footprint.reaching_border(shared),
+        beyond_swath=swath,
+        beyond_outline=unseen,
+        blank_is_outside=scene.nodata_is_outside and own_footprint,
         known=np.sum([piece.known for piece in pieces], axis=0),
         tally=np.sum([piece.tally for piece in pieces], axis=0),
     )

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import rasterio
 import xarray as xr
 from matplotlib.axes import Axes
@@ -40,11 +39,12 @@ def run(folder: Path = Path("msi-fill-demo"), **options: Any) -> Outcome:
     dates, fields = series.save_series(folder / "series"), series.save_fields(folder / "fields.geojson")
     say(f"Made {scene}, {history}, and {len(dates)} dates in {dates[0].parent}. They are all synthetic.", quiet)
 
-    outcome = fill_file(scene, history=[history], **options | {"overwrite": True})
+    options["overwrite"] = True
+    outcome = fill_file(scene, history=[history], **options)
     cube = folder / "cube.nc"
     fill_file(dates, output=cube, every="10D", method="linear", overwrite=True, quiet=True)
     figure = Figure(figsize=(11.4, 9), layout="constrained")
-    above, below = np.ravel(figure.subfigures(2, height_ratios=(3.7, 5.3)))
+    above, below = figure.subfigures(2, squeeze=False, height_ratios=(3.7, 5.3))[:, 0]
     thumbnails = _draw_scene(above, scene, outcome)
     with open_filled(cube) as filled:
         say(f"Filled the series at {filled.sizes['time']} dates, and wrote {cube}", quiet)

@@ -66,10 +66,11 @@ def read(path):
 
 def test_a_cube_has_the_pixels_quality_and_pictures_of_the_files(cube, files):
     with xr.open_dataset(cube.output, mask_and_scale=False) as stored:
-        assert list(stored) == NAMES and stored.B04.dims == ("time", "y", "x") and stored.B04.dtype == np.uint16
+        assert list(msi_fill.open_filled(cube.output)) == NAMES
+        assert stored.B04.dims == ("time", "y", "x") and stored.B04.dtype == np.uint16
         assert list(stored.time.dt.strftime("%Y-%m-%d")) == DAYS
         for date, outcome in enumerate(files[:4]):
-            np.testing.assert_array_equal(stored.isel(time=date).to_array(), read(outcome.output))
+            np.testing.assert_array_equal(stored[NAMES].isel(time=date).to_array(), read(outcome.output))
             layers = stored.msi.quality.isel(time=date)[["source", "error90", "reason", "days", "conflict"]]
             np.testing.assert_array_equal(layers.to_array(), read(outcome.quality))
             picture = cube.layers[f"picture_{DAYS[date].replace('-', '')}"]

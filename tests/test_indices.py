@@ -86,6 +86,17 @@ def test_a_reopened_file_gives_the_same_index_with_its_undeclared_offset_removed
         msi_fill.open_filled(output)
 
 
+def test_unnamed_bands_go_by_their_place_among_all_that_were_written(place, tmp_path, write_tif):
+    layers = np.concatenate([place.scl[-1:], place.scene[[1, 2, 3, 7]]])
+    scene, mask = write_tif(tmp_path / "scene.tif", layers), write_tif(tmp_path / "mask.tif", place.mask)
+    outcome = msi_fill.fill_file(scene, mask=mask, bands="SCL,B02,B03,B04,B08", **QUICK)
+    assert "SCL still says cloud" in outcome.summary.notes[-1]
+    opened = rioxarray.open_rasterio(outcome.output)
+    for reopened in (opened, msi_fill.open_filled(outcome.output)):
+        found = reopened.msi.index().ndvi.values
+        np.testing.assert_allclose(found[~place.mask], difference(layers, 4, 3)[~place.mask], atol=1e-6)
+
+
 def test_a_lazy_fill_gives_a_lazy_index_in_any_layout(filled, place):
     with refusing_to_compute():
         scene = labelled(place.scene).to_dataset("band").transpose("x", "y").chunk()
@@ -98,7 +109,7 @@ def test_what_cannot_be_indexed_says_why(filled):
         (lambda: filled.msi.index("evi"), "no index evi"),
         (lambda: filled.msi.index("x1", ["B04", "red"]), "two different bands"),
         (lambda: filled.msi.index("x1", ["B04", "B99"]), "needs B04 and B99"),
-        (lambda: filled.sel(band=["B04", "B03"]).msi.index(), "B08, which is no longer"),
+        (lambda: filled.sel(band=["B04", "B03"]).msi.index(), "B08, which can't be found"),
         (lambda: filled.msi.without_quality().msi.index(), "no quality"),
     ):
         with pytest.raises(UsageError, match=why):

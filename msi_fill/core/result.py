@@ -77,7 +77,7 @@ def count_pixels(source: np.ndarray, reason: np.ndarray, conflict: np.ndarray) -
         "empty": empty & ~outside,
         "outside": outside,
     }
-    return Counter({name: int(np.count_nonzero(where)) for name, where in pixels.items()}, pixels=source.size)
+    return Counter({name: int(np.count_nonzero(where)) for name, where in pixels.items()} | {"pixels": source.size})
 
 
 def count_difficulty(difficulty: np.ndarray) -> Counter[str]:

@@ -207,7 +207,7 @@ class _Batch:
         return replace(outcome, summary=summary, report=report, in_series=self._is_series(member))
 
     def _is_series(self, member: Member) -> bool:
-        series = member.place and member.place.series
+        series = member.place.series if member.place else None
         if series is None or self.options.resamples:
             return series is not None
         dated = (series.acquisitions[target.date].scene.date is not None for target in series.targets)

@@ -46,14 +46,16 @@ def open_filled(path: Location) -> xr.Dataset:
             data = xr.open_dataset(path, engine="zarr" if suffix == ".zarr" else "netcdf4", chunks={})
         else:
             data = rioxarray.open_rasterio(path, chunks=2048, mask_and_scale=True, band_as_variable=True)  # type: ignore[assignment]
-            names = [band.attrs.get("long_name", name) for name, band in data.items()]
-            data = data.rename(dict(zip(data, variable_names(names), strict=True)))
             data.encoding["source"] = path
     except (OSError, ValueError, RasterioError) as error:
         raise InputError(redact(f"{path} can't be opened ({error})")) from None
     if ERROR90 not in (data := with_quality(data)).coords:
         raise InputError(redact(f"{path} is no output of msi-fill"))
-    return data
+    names = [band.name for band in _first_summary(data).bands]
+    if suffix in CUBE_SUFFIXES:  # Zarr keeps no order
+        return data[list(dict.fromkeys([*(name for name in variable_names(names) if name in data), *data]))]
+    names = names or [band.attrs.get("long_name", name) for name, band in data.items()]  # format 1
+    return data.rename(dict(zip(data, variable_names(names), strict=True)))
 
 
 def with_quality(data: Any) -> Any:
@@ -108,7 +110,7 @@ def _summary_of(tags: Mapping[str, str]) -> Summary:
     texts = {name: tags.get(PREFIX + name.upper()) for name in ("scene", "method", "time")}
     listed = ("settings", "seed", "histories", "counts", "self_check", "bands", "notes", "warnings")
     found = {name: json.loads(text) for name in listed if (text := tags.get(PREFIX + name.upper()))}
-    absent = {"dropped": {}, "radiometry": {}, "shifts": {}, "tags": {}, "self_check": None, "warnings": []}
+    absent: dict = {"dropped": {}, "radiometry": {}, "shifts": {}, "tags": {}, "self_check": None, "warnings": []}
     return Summary.from_dict(absent | texts | found)
 
 
@@ -142,11 +144,11 @@ def index(data: Labelled, name: str = "ndvi", bands: str | Sequence[str] | None 
         results = np.empty((2, *arrays[0].shape), np.float32)
         for place, text in np.ndenumerate(texts):
             date = tuple(at if size > 1 else slice(None) for at, size in zip(place, texts.shape, strict=True))
-            results[:, *date] = on_date(*(array[date] for array in arrays), text)
+            results[:, *date] = on_date(arrays[0][date], arrays[1][date], arrays[2][date], text)
         return results[0], results[1]
 
     quality = data[ERROR90]
-    first, second = (_band(data, names, place).where(data[SOURCE].variable != Source.EMPTY) for place in places)
+    first, second = (_band(data, names[place]).where(data[SOURCE].variable != Source.EMPTY) for place in places)
     inputs = first, second, quality.variable, data[SUMMARY_COORDINATE].variable
     value, error90 = xr.apply_ufunc(
         by_date,
@@ -166,6 +168,10 @@ def _parsed(text: Any) -> Summary:
     return Summary.from_dict(json.loads(text))
 
 
+def _first_summary(data: Labelled) -> Summary:
+    return _parsed(data[SUMMARY_COORDINATE].values.flat[0])
+
+
 def _choose(available: Sequence[Band], name: str, bands: str | Sequence[str] | None) -> list[int]:
     if not isinstance(name, str) or name in ("error90", "filled", "empty"):
         raise UsageError(f"{name!r} can't name an index; for any two bands, write index('NAME', bands=['B08', 'B05'])")
@@ -182,37 +188,42 @@ def _choose(available: Sequence[Band], name: str, bands: str | Sequence[str] | N
     return places
 
 
-def _band(data: Labelled, names: Sequence[str], place: int) -> xr.Variable:
-    """One of the filled bands, with NaN for nodata. Where the labels don't name them, they are in their first order."""
-    arrays = [data] if isinstance(data, xr.DataArray) else list(data.values())
-    found: list[tuple[set[str], xr.DataArray]] = []
-    for array in (array for array in arrays if set(array.dims) >= set(data[ERROR90].dims)):
-        dim = next((dim for dim in array.dims if dim not in data[ERROR90].dims), None)
-        for band in array.transpose(dim, ...) if dim else [array]:
-            label, described = (
-                band.coords[dim].item() if dim in band.coords else array.name,
-                array.attrs.get("long_name"),
-            )
-            if isinstance(described, list | tuple):  # rioxarray lists all the file's bands, and numbers them from 1
-                described = described[label - 1] if label in range(1, len(described) + 1) else None
-            found.append(({str(label), str(described)}, band))
-    spellings = {names[place], variable_names(names)[place]}
-    named = [band for labels, band in found if labels & spellings]
-    if not named and (len(found) < len(names) or any(labels & set(names) for labels, _ in found)):
-        raise UsageError(f"the index needs {names[place]}, which is no longer among this object's bands")
-    band = named[0] if named else found[place][1]
+def _band(data: Labelled, name: str) -> xr.Variable:
+    """One of the filled bands, with NaN for nodata."""
+    found = list(_labelled_bands(data))
+    band = next((band for labels, band in found if {name, *variable_names([name])} & labels), None)
+    if band is None:  # it was named by the fill, and goes by its place
+        names = [each.name for each in _first_summary(data).bands]
+        numbers = [int(label) for labels, _ in found for label in labels if label.isdecimal()]
+        if len(found) != len(names) or numbers != sorted(numbers):
+            raise UsageError(f"the index needs {name}, which can't be found among this object's bands")
+        band = found[names.index(name)][1]
     variable = band.variable.astype(np.float32)
     for nodata in (band.attrs[key] for key in ("_FillValue", "nodata") if band.attrs.get(key) is not None):
         variable = variable.where(band.variable != nodata)
     return variable
 
 
+def _labelled_bands(data: Labelled) -> Iterator[tuple[set[str], xr.DataArray]]:
+    """Each band, with whatever it is called."""
+    pixel_dims = set(data[ERROR90].dims)
+    for array in [data] if isinstance(data, xr.DataArray) else data.values():
+        if not pixel_dims <= set(array.dims):
+            continue
+        dim = next((dim for dim in array.dims if dim not in pixel_dims), None)
+        for band in array.transpose(dim, ...) if dim else [array]:
+            label: Any = band.coords[dim].item() if dim in band.coords else array.name
+            described = array.attrs.get("long_name")
+            if isinstance(described, list | tuple):  # rioxarray lists all the file's bands, and numbers them from 1
+                described = described[label - 1] if label in range(1, len(described) + 1) else None
+            yield {str(label), str(described)}, band
+
+
 def field_means(
     data: Labelled, fields: Any, name: str = "ndvi", bands: str | Sequence[str] | None = None, *, key: str | None = None
 ) -> xr.Dataset:
     """An index's mean over each field, with `error90`, and the shares of the field that are `filled` and `empty`."""
-    pixels = index(data, name, bands)
-    layout = Layout.of(pixels, "the filled object")
+    layout = Layout.of(index(data, name, bands), "the filled object")
     labels, shapes = _read_fields(fields, layout.grid, key)
     coverage, rows, columns = _coverage(shapes, layout.grid)
     pixels = layout.data.isel({layout.y: rows, layout.x: columns})

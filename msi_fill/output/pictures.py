@@ -159,7 +159,7 @@ class Thumbnails:
         source = np.where(self._layer("reason") == Reason.OUTSIDE, 0, self._layer("source")).astype(np.uint8)
         source = source.repeat(zoom, axis=0).repeat(zoom, axis=1)
         corrected, empty = source == Source.CORRECTED.value, source == Source.EMPTY.value
-        pixels, legend = np.zeros((*source.shape, 4), np.uint8), {}
+        pixels, legend = np.zeros((*source.shape, 4), np.uint8), dict[str, str]()
         cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
         areas = (source > 0) & ~corrected & ~empty, corrected, empty
         for (label, colour), area in zip(OUTLINES.items(), areas, strict=True):

@@ -31,8 +31,9 @@ def _gather(thumbnails: Thumbnails, filled: Filled, area: Window) -> None:
         return
     cut = part.within(filled.window)
     before = filled.before[:, *cut] if filled.before.size else None
-    arrays = (array[:, *cut] for array in (filled.values, filled.quality, filled.valid))
-    thumbnails.add(part.moved(-area.top, -area.left), before, *arrays, filled.history and filled.history.crop(*cut))
+    values, quality, valid = (array[:, *cut] for array in (filled.values, filled.quality, filled.valid))
+    history = filled.history.crop(*cut) if filled.history else None
+    thumbnails.add(part.moved(-area.top, -area.left), before, values, quality, valid, history)
 
 
 class Report:

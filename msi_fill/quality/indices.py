@@ -16,7 +16,6 @@ LAGS = (1, 2, 4, 8, 16, 32)  # pixels
 MOST_FACTORS = 13
 MOST_PIXELS = 3000
 DARKEST = 1e-4  # a sum of reflectances below which a ratio means nothing
-LEAST_CORRELATION = 0.03  # holdouts are too small to show the part of the error that a whole gap shares
 
 
 def error_correlations(parts: Sequence[tuple[np.ndarray, np.ndarray]], names: Sequence[str]) -> dict[str, Any]:
@@ -79,7 +78,7 @@ class Pair(NamedTuple):
         scales, offsets = np.array([(band.scale, band.offset) if band.is_reflectance else (1, 0) for band in bands]).T
         check = summary.self_check
         ratios, factors = (check.band_error_ratio, check.band_error_factors) if check else ({}, {})
-        correlation = np.dot(*(factors[name] for name in names)) if factors.keys() >= set(names) else 0
+        correlation = np.dot(factors[names[0]], factors[names[1]]) if factors.keys() >= set(names) else 0
         return Pair(
             scales, offsets, scales * [ratios.get(name, 1) for name in names], float(np.clip(correlation, -1, 1))
         )
@@ -128,6 +127,6 @@ def averaging_factor(pixels: np.ndarray, correlogram: Sequence[float]) -> np.nda
     for side in sides:
         steps = np.arange(side)
         pairs = (side - steps) * np.where(steps, 2, 1)
-        by_step = np.interp(np.hypot(steps, steps[:, None]), (0, *LAGS), (1, *correlogram)).clip(LEAST_CORRELATION)
+        by_step = np.interp(np.hypot(steps, steps[:, None]), (0, *LAGS), (1, *correlogram))
         correlations.append(pairs @ by_step @ pairs / side**4)
     return np.sqrt(np.interp(np.sqrt(pixels), sides, correlations))

@@ -5,7 +5,7 @@ import pytest
 import rasterio
 from affine import Affine
 
-from msi_fill import InputError, fill_file
+from msi_fill import InputError, fill_file, fill_files
 from msi_fill.clouds import footprint
 from msi_fill.core.bands import Band
 from msi_fill.core.grid import Grid, Window
@@ -67,6 +67,9 @@ def read(values, name="", nodata=None, **options):
         ("LC08_L1TP_023031_20200601_20200608_01_T1_pixel_qa.tif", 1, [322, 1], [480]),
         (HLS, 255, [0, 64, 96, 80, 128, 192, 255], [66, 68, 72, 194]),
         (HLS, None, [0], [2, 4]),
+        (HLS, 255, [0, 255], []),
+        ("BQA", None, [2720, 2724, 3744], [1, 2800, 2976, 6816]),
+        ("BQA", None, [20480, 20512, 23552], [1, 53248, 61440]),
         ("Fmask", None, [64, 96], [66, 72, 255]),
         ("Fmask", 255, [0, 1, 3], [2, 4]),
         ("Fmask", None, [0, 3], [2, 4]),
@@ -119,6 +122,8 @@ def test_masks_with_a_layer_for_each_class():
         *(("Fmask", v) for v in ([0, 1, 2, 4], [1, 2, 4], [0, 1])),
         ("SCL", [0, 20, 90]),
         ("cs", [0, 1]),
+        ("oa_fmask", [0, 1]),
+        ("", [2720, 2800]),
         ("x_udm2.tif", [0, 1]),
     ],
 )
@@ -179,6 +184,19 @@ def test_what_a_mask_does_not_cover_is_left_to_detection(tmp_path, tifs, place, 
     wanted[:, :48] = drawn[:, :48]
     assert wanted[:, 48:].any() and "covers only part" in " ".join(outcome.summary.notes)
     np.testing.assert_array_equal(quality(outcome) > 0, wanted)
+
+
+def test_the_masks_of_a_series_settle_one_anothers_coding(tmp_path, place, write_tif):
+    def run(name, *classes):
+        for day, (clear, cloud) in enumerate(classes, 1):
+            write_tif(tmp_path / f"scene_2020060{day}.tif", place.truth[1:4])
+            write_tif(tmp_path / f"mask_2020060{day}.tif", np.where(place.mask, cloud, clear).astype("u1"), [name])
+        patterns = {"mask": str(tmp_path / "mask_*"), "output": tmp_path / "out", "overwrite": True}
+        return list(fill_files(str(tmp_path / "scene_*"), **patterns, **QUICK))
+
+    first, second = run("Fmask", (0, 1), (0, 255))  # the second's nodata tells the coding, in which 1 is water
+    assert not quality(first).any() and quality(second)[place.mask].all()
+    assert all("--mask-values" in str(outcome.error) for outcome in run("classes", (0, 1), (0, 4)))
 
 
 ROWS, COLUMNS = np.indices((200, 200))

@@ -5,7 +5,8 @@ import pytest
 import rasterio
 
 from msi_fill import InputError, TooCloudyError, fill_file
-from msi_fill.sources import open_scene
+from msi_fill.sources import open_scene, series_members
+from msi_fill.sources.radiometry import decide, follow_neighbours
 
 CLEAR_SAFE, OVERCAST_SAFE = "safe-l1c-n0510-pair/S2A*", "safe-l1c-n0510-pair/S2B*"
 
@@ -71,3 +72,15 @@ def test_what_cannot_be_filled_is_refused_with_the_reason(tmp_path, wild):
     with pytest.raises(InputError, match="no overlap"):
         fill_file(wild("gee-float64*/post*/HURST*"), wild("gee-float64*/pre*/5-4*"), **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_haze_is_seldom_taken_for_the_offset_in_a_series(shared_data):
+    alone = together = 0
+    for folder in (shared_data / "series").glob("*/scenes"):
+        scenes = list(map(open_scene, series_members(folder)))
+        dates = [decide(scene, [scene.read(scene.grid.window)]) for scene in scenes]
+        assert all(date.calibrated for date in dates)
+        alone += sum(date.has_offset for date in dates)
+        together += sum(date.has_offset for date in follow_neighbours(dates, [scene.date for scene in scenes]))
+    print(f"{alone} dates are misjudged alone, and {together} among the others")
+    assert together <= 2

@@ -17,7 +17,7 @@ THINNEST = 2  # a sliver along the border is no swath edge
 def joined(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """The patches of `pixels` that hold a seed."""
     count, labels = cv2.connectedComponents(np.ascontiguousarray(pixels).view(np.uint8))
-    return (np.bincount(labels[pixels & seeds], minlength=count) > 0)[labels]
+    return np.take(np.bincount(labels[pixels & seeds], minlength=count) > 0, labels.astype(np.int32, copy=False))
 
 
 def reaching_border(cells: np.ndarray) -> np.ndarray:

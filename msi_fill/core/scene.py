@@ -45,6 +45,7 @@ class Scene:
     has_manifest: bool = False  # its scale and offset come from the maker's own metadata, and are beyond doubt
     layer: "Scene | None" = None  # a product's quality layer that is none of its bands
     location: str = ""  # the path or URL that it was opened from
+    coding: Any = None  # of a mask, once it is settled
     own_bands: tuple[Band, ...] | None = None  # before --bands: none if unnamed, or the same in another order
     band_file: str = ""  # of a product, the name of one band's file
     files: tuple[Path, ...] = ()  # the local files that it reads
@@ -78,6 +79,3 @@ class Scene:
             rows, columns = inside.within(window)
             block.values[:, rows, columns], block.valid[:, rows, columns] = part.values, part.valid
         return block
-
-    def with_pixels(self, pixels: Pixels) -> "Scene":
-        return replace(self, pixels=pixels)

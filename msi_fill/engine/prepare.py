@@ -22,6 +22,7 @@ from msi_fill.sources.radiometry import Radiometry, decide, follow_neighbours
 PROBE = 256
 PROBES_A_SIDE = 3
 RIM = 64
+MOST_CLASSES = 256
 MOST_PATTERNS = 64  # of missing bands that are completed in one window
 
 
@@ -129,6 +130,7 @@ class Date:
     mask_scope: MaskScope = MaskScope.DATE
     mask_coding: Coding = masks.CODINGS["binary"]
     mask_is_partial: bool = False  # it leaves some of the data to the cloud screen
+    tally: Tally | None = None  # of a mask of classes
     polarity: int = 0  # 1 if the plain cloud lies inside the mask, -1 if outside, and 0 if that can't be told
     moments: Moments | None = None  # of a history
     layer: Mask | None = None  # its own quality layer
@@ -194,8 +196,16 @@ def prepare(request: Request, acquisition: Acquisition, is_target: bool, is_hist
     notes, given = [f"{scene.name}: {note}" for note in scene.notes], masks.given_coding(options)
     if mask:
         tally = Tally.of(mask.read(tile) for tile in request.area.tiles(2048))
-        date = replace(date, mask_coding=masks.choose(mask, tally, given))
-        date = replace(date, polarity=_polarity(date, windows, probes))
+        try:
+            mask = replace(mask, coding=masks.choose(mask, tally, given))
+        except InputError:
+            if len(tally.values) > MOST_CLASSES:
+                raise
+            return replace(date, tally=tally)  # the other dates' masks may settle it
+        date = replace(
+            date, mask=mask, mask_coding=mask.coding, tally=tally if len(tally.values) <= MOST_CLASSES else None
+        )
+        date = replace(date, polarity=_polarity(date, Mask(mask, mask.coding), windows, probes))
         if not (options.no_clouds or masks.is_whole(mask, date.mask_coding, tally)):
             date = replace(date, mask_is_partial=_leaves_data(date, mask, request.area))
         notes.append(f"{mask.name} is read as {date.mask_coding.title}")
@@ -256,7 +266,7 @@ def _leaves_data(date: Date, mask: Scene, area: Window) -> bool:
     return False
 
 
-def _polarity(date: Date, windows: Sequence[Window], probes: Sequence[Block]) -> int:
+def _polarity(date: Date, mask: Mask, windows: Sequence[Window], probes: Sequence[Block]) -> int:
     roles = date.radiometry.roles
     used = [roles.index(role) for role in ("blue", "red", "swir16") if role in roles]
     if not ({"blue", "red"} <= set(roles) and date.radiometry.calibrated):
@@ -267,7 +277,7 @@ def _polarity(date: Date, windows: Sequence[Window], probes: Sequence[Block]) ->
         blue, red, *swir = image.values[used]
         # Sand is red, and snow dark in the short-wave infrared.
         cloud = (blue > 0.2) & (blue > 0.85 * red) & (swir[0] > 0.4 * blue if swir else True)
-        reasons, judged = (each.any(axis=0)[::2, ::2] for each in Mask(date.mask, date.mask_coding).read(window))  # type: ignore[arg-type]
+        reasons, judged = (np.any(each[:, ::2, ::2], axis=0) for each in mask.read(window))
         counts += np.bincount((2 * reasons + cloud)[image.known[used].all(axis=0) & judged], minlength=4)
     if min(counts[:2].sum(), counts[2:].sum()) < 25:
         return 0
@@ -277,10 +287,11 @@ def _polarity(date: Date, windows: Sequence[Window], probes: Sequence[Block]) ->
 
 def reconcile(request: Request, dates: Mapping[int, Date]) -> dict[int, Date | MsiFillError]:
     """Settle what one date can't tell from the dates that are stored alike, and refuse those that stay in doubt."""
+    settled = _with_codings(request, dates)
+    dates = {index: date for index, date in settled.items() if isinstance(date, Date)}
     alike: dict[tuple, list[int]] = defaultdict(list)
     for index, date in dates.items():
         alike[date.scene.bands, date.scene.dtype, date.scene.level].append(index)
-    settled: dict[int, Date | MsiFillError] = {}
     # One date's mask may just have missed its cloud, and a mask for all dates isn't meant to cover any.
     polarity = sum(date.polarity for date in dates.values() if date.mask_scope is MaskScope.DATE)
     for group in alike.values():
@@ -289,7 +300,26 @@ def reconcile(request: Request, dates: Mapping[int, Date]) -> dict[int, Date | M
         for index, radiometry in zip(group, found, strict=True):
             date = replace(dates[index], radiometry=radiometry)
             settled[index] = _inverted(date, polarity) or _unscaled(request, date, bool(doubted)) or date
-    return {index: settled[index] for index in dates}
+    return settled
+
+
+def _with_codings(request: Request, dates: Mapping[int, Date]) -> dict[int, Date | MsiFillError]:
+    """A mask that is in doubt is read as all those of its kind together are. If they too are in doubt, none is used."""
+    kinds: dict[tuple, list[tuple[int, Scene, Tally]]] = defaultdict(list)
+    for index, date in dates.items():
+        if (mask := date.mask) and date.tally:
+            kinds[masks.family(mask), len(mask.bands), mask.dtype, str(mask.nodata)].append((index, mask, date.tally))
+    settled: dict[int, Date | MsiFillError] = dict(dates)
+    for kind in kinds.values():
+        if doubtful := [(index, mask) for index, mask, _ in kind if not mask.coding]:
+            try:
+                coding = masks.choose(doubtful[0][1], Tally.join([tally for *_, tally in kind]), None)
+                for index, mask in doubtful:
+                    acquisition = Acquisition(dates[index].scene, replace(mask, coding=coding), dates[index].mask_scope)
+                    settled[index] = prepare(request, acquisition, True, True)
+            except InputError as error:
+                settled |= {index: error for index, *_ in kind}
+    return settled
 
 
 def _inverted(date: Date, polarity: int) -> InputError | None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -82,6 +83,15 @@ def _painted(mask: Scene) -> Scene:
     return mask
 
 
+def as_gdal_reads(scene: Scene) -> Scene:
+    """A NetCDF file as release 0.1.0 saw it, if that was the right way up, so that its finished jobs are known."""
+    with suppress(InputError):
+        if scene.location.endswith(".nc"):
+            former = infer.describe(_open_with_gdal(scene.location, scene.name, None)[0], None)
+            return former if former.grid.transform.almost_equals(scene.grid.transform) else scene
+    return scene
+
+
 def input_files(scene: Scene) -> list[Path]:
     """Every local file that the scene reads."""
     return list(dict.fromkeys(file.resolve() for file in scene.files))
@@ -94,20 +104,24 @@ def _open(path: Source, options: Options, is_mask: bool = False) -> list[Scene]:
         return [stac.open_item(item, options.resolution, options.keep_bands) for item in items]
     location = _located(path)
     name = re.split(r"[/\\]", redact(location).rstrip("/"))[-1]
-    try:
-        if name.lower().endswith((*CUBE_SUFFIXES, ".nc4")) and os.path.exists(location):
-            from msi_fill.sources.xarray import open_cube  # slow to import
+    if name.lower().endswith((*CUBE_SUFFIXES, ".nc4")) and os.path.exists(location):
+        from msi_fill.sources.xarray import open_cube  # slow to import
 
-            scenes = open_cube(location, name, is_mask)
-        elif product := products.product_at(location):
-            scenes = [products.open_product(product, options.resolution)]
-        else:
-            scenes = infer.split_dates(open_raster(location, name))
+        scenes = open_cube(location, name, is_mask)
+    elif product := products.product_at(location):
+        scenes = [products.open_product(product, options.resolution)]
+    else:
+        scenes = _open_with_gdal(location, name, options.resolution)
+    return [replace(scene, location=redact(location)) for scene in scenes]
+
+
+def _open_with_gdal(location: str, name: str, resolution: float | None) -> list[Scene]:
+    try:
+        return infer.split_dates(open_raster(location, name))
     except ContainerError as container:
         if not container.subdatasets:
             raise
-        scenes = [products.open_variables(container.subdatasets, name, options.resolution)]
-    return [replace(scene, location=redact(location)) for scene in scenes]
+        return [products.open_variables(container.subdatasets, name, resolution)]
 
 
 def _located(path: Location) -> str:

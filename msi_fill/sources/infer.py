@@ -128,12 +128,12 @@ def keep_own_names(scenes: Sequence[Scene]) -> list[Scene]:
     ]
 
 
-def describe_mask(mask: Scene, options: Options | None = None) -> Scene:
+def describe_mask(mask: Scene, options: Options) -> Scene:
     """Of a product or stack with a quality layer, that layer."""
     names = [band.name for band in mask.bands]
     names = _distinct([_named_by_file(mask)] if names == [""] else names)
     described = replace(dated(mask, alone=False), bands=naming.identify(names))
-    return masks.as_mask(described, options and masks.given_coding(options))
+    return masks.as_mask(described, masks.given_coding(options))
 
 
 def _tags(scene: Scene) -> dict[str, str]:

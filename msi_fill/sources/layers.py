@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
@@ -53,15 +54,14 @@ def can_be_padded(scene: Scene) -> bool:
 
 
 def holds(band: np.ndarray, marks: Sequence[float]) -> np.ndarray:
-    """Where a band holds one of these numbers. Most bands hold none, which their range tells sooner."""
-    found = np.zeros(band.shape, bool)
-    marks = [mark for mark in marks if can_hold(band.dtype, mark)]
-    if marks and band.size:
+    """Where a band holds one of these numbers; just False if its range shows that it holds none."""
+    found: Any = np.False_
+    if band.size:
         low, high = float(np.fmin.reduce(band, axis=None)), float(np.fmax.reduce(band, axis=None))
         for mark in marks:
             slack = 1e-6 * abs(mark) if mark % 1 else 0
-            if low - slack <= mark <= high + slack:
-                found |= (band >= mark - slack) & (band <= mark + slack) if slack else band == mark
+            if low - slack <= mark <= high + slack and (band.dtype.kind == "f" or not slack):
+                found = found | ((band >= mark - slack) & (band <= mark + slack) if slack else band == mark)
     return found
 
 

@@ -56,6 +56,8 @@ _TABLE = (  # the most telling first, for a product that has several
     Coding("scl", "SCL", "scl|scene_classification", (8, 9, 10), (3,), (0, 1), last=11),
     Coding("qa-pixel", "Landsat QA_PIXEL", "qa_?pixel|pixel_quality", _bits(1, 2, 3), _bits(4), _bits(0)),
     Coding("pixel-qa", "Landsat Collection 1 pixel_qa", "pixel_?qa", _bits(5), _bits(3), _bits(0)),
+    Coding("bqa", "Landsat Collection 1 BQA", "bqa", (1 << 4, 3 << 11), (3 << 7,), _bits(0)),
+    Coding("early-bqa", "Landsat 8's BQA before the collections", "", (3 << 14, 3 << 12), (), _bits(0)),
     Coding("dea-fmask", "Fmask with 1 for clear", "oa_(s2)?fmask", (2,), (3,), (0,), last=5),
     Coding("fmask", "Fmask with 0 for clear", "c?fmask[234]?", (4,), (2,), (255,), last=4),
     Coding("hls-fmask", "HLS Fmask", r"hls_[sl]30_\w+_(fmask|qa)", _bits(1, 2), _bits(3), (255,)),
@@ -69,7 +71,7 @@ _TABLE = (  # the most telling first, for a product that has several
     Coding(
         "probability",
         "cloud probability",
-        "(cloud_?)?prob(a|s|ability|abilities)?|cldprb|clp|cld|s2cloudless|cloud_confidence",
+        "(cloud_?)?prob(a|s|ability|abilities)?|cldprb|clp|s2cloudless|cloud_confidence",
         above=0.4,
     ),
     Coding("msk-classi", "MSK_CLASSI", "msk_classi", _bits(0, 1), layers=_CLASSI),
@@ -165,18 +167,23 @@ class Tally:
 
     @staticmethod
     def of(blocks: Iterable[Block]) -> "Tally":
-        values, counts, is_complete = [np.empty(0)], [np.empty(0)], True
+        parts = []
         for block in blocks:
             flat = block.values.ravel() if block.valid.all() else block.values[block.valid]
-            is_complete &= flat.size == block.values.size
             # Masks come in long runs, which spares most of the sort. Of a noisy one, some runs will do.
             starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)[: len(flat)]
             step = 1 + len(starts) // 100_000
-            distinct, places = np.unique(flat[starts[::step]], return_inverse=True)
-            values.append(distinct)
-            counts.append(np.bincount(places, step * np.diff(starts, append=len(flat))[::step]))
-        distinct, places = np.unique(np.concatenate(values), return_inverse=True)
-        return Tally(distinct, np.bincount(places, np.concatenate(counts)), is_complete)
+            runs = Tally(
+                flat[starts[::step]], step * np.diff(starts, append=len(flat))[::step], flat.size == block.values.size
+            )
+            parts.append(Tally.join([runs]))
+        return Tally.join(parts)
+
+    @staticmethod
+    def join(parts: Sequence["Tally"]) -> "Tally":
+        values, places = np.unique(np.concatenate([part.values for part in parts]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([part.counts for part in parts]))
+        return Tally(values.astype(float), counts, all(part.is_complete for part in parts))
 
     def share(self, values: Iterable[float]) -> float:
         return float(self.counts[np.isin(self.values, list(values))].sum() / max(self.counts.sum(), 1))
@@ -195,30 +202,43 @@ class Tally:
 
 
 def choose(mask: Scene, tally: Tally, given: Coding | None, is_own: bool = False, product: str | None = None) -> Coding:
-    """The mask's coding: as the user says, or as its name does, or as is plain from its values."""
-    data = tally.without(mask.nodata or None)
-    named = named_coding(*_names(mask)) if len(mask.bands) == 1 else None
-    # A mask that was made from a quality layer often keeps the layer's name.
-    is_two_valued = data <= (0, 1) or data <= (0, 255)
-    if given or mask.bands == (DECODED,):
-        found: Coding | None = replace(CODINGS["binary"], is_given=True) if mask.bands == (DECODED,) else given
-    elif named and named.layers:  # of which one alone may be `clear`
-        is_whole = mask.bands[0].role == named.name
-        found = named if is_whole else None if named.name == "udm2" else _unnamed(mask, data, tally)
-    elif named and named.name == "fmask":
-        found = CODINGS["hls-fmask"] if "HLS" in (product or "") else _fmask(tally, mask.nodata)
-    elif named and (is_own or not is_two_valued or named.name in ("dea-fmask", "hls-fmask", "cloud-score")):
-        is_simple = named.name == "maja" and data <= range(6) and data.share((2, 4)) > 0  # no pattern of its bits
-        found = CODINGS["maja-simple"] if is_simple else named if data.fits(named) else None
-        if named.name == "cloud-score" and is_two_valued and mask.dtype.kind != "f":
-            found = None
-    else:
-        found = _unnamed(mask, data, tally)
-    if found is None:
+    """The mask's coding: as the user says, or as its name does, or as is plain from its values.
+
+    A product's own layer is what its name says, while a user's mask may only have been made from that layer.
+    """
+    if mask.coding or mask.bands == (DECODED,):
+        return mask.coding or replace(CODINGS["binary"], is_given=True)
+    data, named = tally.without(mask.nodata or None), family(mask)
+    if named and named.name == "fmask" and "HLS" in (product or ""):
+        named = CODINGS["hls-fmask"]
+    if not (found := given or (_named(mask, named, tally, is_own) if named else _unnamed(mask, tally))):
         shown = ", ".join(f"{value:g}" for value in data.values[:8]) + ", ..." * (len(data.values) > 8)
         either = "; it may be fmask (0 is clear) or dea-fmask (1 is clear)" * bool(named and named.name == "fmask")
         raise InputError(f"{mask.name} holds {shown}, whose meaning isn't plain{either}; {HOW_TO_SAY}")
     return _ranged(found, mask, data)
+
+
+def family(mask: Scene) -> Coding | None:
+    """The coding that the mask's layer or file is named for."""
+    return named_coding(*_names(mask)) if len(mask.bands) == 1 else None
+
+
+def _named(mask: Scene, named: Coding, tally: Tally, is_own: bool) -> Coding | None:
+    data = tally.without(mask.nodata or None)
+    if named.name == "fmask":
+        return _fmask(tally, mask.nodata)
+    if named.layers and mask.bands[0].role != named.name:  # one layer alone, which of UDM2 may be `clear`
+        return None if named.name == "udm2" else _unnamed(mask, tally)
+    is_all_clear = data <= (0,) and 0 not in named.nodata
+    if (data <= (0, 1) or data <= (0, 255)) and not (is_own or is_all_clear or named.layers):
+        if named.name == "dea-fmask":
+            return named if mask.nodata == 0 or not data.share([0]) else None
+        return _unnamed(mask, tally) if named.below is None else named if mask.dtype.kind == "f" else None
+    if named.name == "maja" and data <= range(6) and data.share((2, 4)):  # which are no patterns of its bits
+        return CODINGS["maja-simple"]
+    if named.name == "bqa" and data.values.max(initial=0) >= 1 << 14:
+        return CODINGS["early-bqa"]
+    return named if data.fits(named) else None
 
 
 def _fmask(tally: Tally, nodata: float | None) -> Coding | None:
@@ -238,7 +258,8 @@ def _fmask(tally: Tally, nodata: float | None) -> Coding | None:
     return CODINGS["dea-fmask"] if nodata == 0 and one else None
 
 
-def _unnamed(mask: Scene, data: Tally, tally: Tally) -> Coding | None:
+def _unnamed(mask: Scene, tally: Tally) -> Coding | None:
+    data = tally.without(mask.nodata or None)
     if data <= (0,):  # its nodata is all that it can mean, as in a 0/255 mask tagged with nodata 255
         return _HOLES if len(tally.values) > len(data.values) else CODINGS["binary"]
     if len(data.values) == 1 and len(tally.values) > 1 and data <= (1, 255):
@@ -268,10 +289,10 @@ def _is_plainly_scl(data: Tally) -> bool:
 
 
 def _is_plainly_qa_pixel(values: np.ndarray) -> bool:
-    """Every value but fill has a cloud confidence, and none is both clear and cloud."""
+    """Every value but fill has a cloud confidence, and is either clear or in or beside a cloud."""
     codes = values[values != 1].astype(np.int64)
     is_coded = codes.size and (values % 1 == 0).all() and (codes >> 8 & 3).all() and (codes >> 10 & 3).all()
-    return bool(is_coded and values.max() < 2**16 and not (codes & 0b1001000 == 0b1001000).any())
+    return bool(is_coded and values.max() < 2**16 and ((codes & 64 > 0) != (codes & 0b1010 > 0)).all())
 
 
 def _ranged(coding: Coding, mask: Scene, data: Tally) -> Coding:

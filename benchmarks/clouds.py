@@ -1,6 +1,6 @@
-"""Measure cloud screening on real scenes: `python benchmarks/clouds.py DATA [--cases train] [--pictures DIR]`.
+"""Measure cloud screening on real scenes: `python benchmarks/clouds.py DATA [--only CHECK]... [--pictures DIR]`.
 
-DATA holds `cloudy/NAME/{scene,history}.tif` and `CASES/NAME/{truth,history-1,gap}.tif`.
+DATA holds `cloudy/NAME/{scene,history}.tif`, and clear cases as `bench/NAME/{truth,history-1,gap}.tif`.
 """
 
 import argparse
@@ -8,116 +8,114 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import rasterio
-from cases import read as read_whole
-from cases import rmse
+from cases import read, rmse, write
 from scipy import ndimage
 
 from msi_fill import fill_file
+from msi_fill.core.patch import Source
 from msi_fill.demo import BANDS
-from msi_fill.demo.synthetic import EVENTS, blend, paint
+from msi_fill.demo.ground import fractal
+from msi_fill.demo.synthetic import CLOUD, EVENTS, blend, overcast, paint
 from msi_fill.errors import TooCloudyError
 
-DONORS = ("tropical", "savanna", "lazio")  # scenes whose clouds are pasted
 MISSED = 3  # pixels of a cloud's rim
-SIZE = 256
-QUARTER = np.hypot(*(np.indices((SIZE, SIZE)) - 100)) < SIZE / np.sqrt(4 * np.pi)  # a disc
 
 
 class Bench:
-    def __init__(self, data: Path, cases: str, folder: Path, method: str) -> None:
+    def __init__(self, data: Path, folder: Path, method: str) -> None:
         self.data, self.folder, self.method = data, folder, method
-        self.cases = sorted((data / cases).iterdir())
-        # The pasted clouds are top-of-atmosphere, in 13 bands.
-        self.hosts = [case for case in self.cases if read(case / "truth.tif").shape == (len(BANDS), SIZE, SIZE)]
+        self.cases = sorted((data / "bench").iterdir())
+        # The clouds that are added are top-of-atmosphere, in 13 bands.
+        self.hosts = [case for case in self.cases if read(case / "truth.tif").shape == (len(BANDS), 256, 256)]
 
-    def fill(self, scene: np.ndarray, history: np.ndarray, mask: np.ndarray | None = None, **options) -> np.ndarray:
-        paths = [None if a is None else self.save(f"{n}.tif", a) for n, a in enumerate([scene, history, mask])]
-        return read(fill_file(*paths, overwrite=True, quiet=True, method=self.method, **options).output)
+    def fill(self, scene: Path, history: Path | None, mask: Path | None = None, **options) -> tuple[np.ndarray, ...]:
+        """The values, source and error90."""
+        options = {"output": self.folder / "filled.tif", "method": self.method} | options
+        outcome = fill_file(scene, history, mask, overwrite=True, quiet=True, **options)
+        return read(outcome.output), *read(outcome.quality)[:2]
 
-    def save(self, name: str, values: np.ndarray) -> Path:
-        values = values.reshape(-1, SIZE, SIZE).astype(np.uint16)
-        with rasterio.open(self.folder / name, "w", "GTiff", SIZE, SIZE, len(values), dtype="uint16") as file:
-            file.write(values)
-        return self.folder / name
+    def saved(self, values: np.ndarray, case: Path, name: str = "scene") -> Path:
+        return write(self.folder / f"{name}.tif", values.clip(0).round().astype(np.uint16), case / "truth.tif")
 
-    def filled_share(self, scene: Path, history: list[Path], **options) -> float:
-        options = {"output": self.folder / "out.tif", "method": "linear"} | options
-        counts = fill_file(scene, history, overwrite=True, quiet=True, **options).summary.counts
-        return (counts["filled"] + counts["empty"]) / counts["pixels"]
-
-    def cloud(self, index: int, soft: bool) -> tuple[np.ndarray, np.ndarray]:
-        """A real cloudy scene, and its clouds' opacity as judged from its blue band."""
-        cloudy = read(self.data / "cloudy" / DONORS[index % len(DONORS)] / "scene.tif")
-        glow = ndimage.gaussian_filter(cloudy[1] - np.median(cloudy[1]), 1.5)
-        return cloudy, np.clip((glow - 150) / 1000, 0, 1) if soft else 1.0 * (glow > 150)
-
-    def cloudy(self, pictures: Path | None = None) -> None:
+    def cloudy(self, pictures: Path | None) -> None:
+        """The shares corrected and replaced, and the fine detail that they keep against the history's."""
         for case in sorted((self.data / "cloudy").iterdir()):
-            options = {"output": pictures / f"{case.name}.tif", "report": True} if pictures else {}
+            kept = {"output": pictures / f"{case.name}.tif", "report": True} if pictures else {}
             try:
-                share = self.filled_share(case / "scene.tif", [case / "history.tif"], method=self.method, **options)
-                print(f"{case.name}: {share:.0%} is cloud or shadow")
-            except TooCloudyError as error:
-                print(f"{case.name}: refused ({error})")
+                filled, source, _ = self.fill(case / "scene.tif", case / "history.tif", **kept)
+            except TooCloudyError:
+                print(f"{case.name:14} refused")
+                continue
+            dates = filled.astype(float), read(case / "history.tif").astype(float)
+            ours, theirs = (rmse(date, ndimage.gaussian_filter(date, (0, 1.5, 1.5)), source > 0) for date in dates)
+            corrected = np.mean(source == Source.CORRECTED)
+            replaced = np.mean(source > 0) - corrected
+            print(f"{case.name:14} corrected {corrected:.0%}, replaced {replaced:.0%}, detail {ours / theirs:.2f}")
 
     def clear(self) -> None:
-        for case in self.cases:
-            shares = [self.filled_share(case / "truth.tif", past) for past in ([case / "history-1.tif"], [])]
-            print(f"{case.name}: {shares[0]:.2%} changed with the history, {shares[1]:.2%} without")
+        for label in ("with its history", "alone"):
+            histories = [None if label == "alone" else case / "history-1.tif" for case in self.cases]
+            runs = [self.fill(case / "truth.tif", past) for case, past in zip(self.cases, histories, strict=True)]
+            changed = [np.mean(source > 0) for _, source, _ in runs]
+            print(f"{label}: {np.mean(changed):.2%} changed on average, {max(changed):.2%} at most")
 
     def events(self) -> None:
+        """A flood, a burn or snow on a quarter of a clear scene."""
+        disc = np.hypot(*(np.indices((256, 256)) - 100)) < 72
         for event in EVENTS:
-            shares = []
+            changed = []
             for case in self.hosts:
-                scene = paint(read(case / "truth.tif"), BANDS, event, QUARTER)
-                shares.append((self.fill(scene, read(case / "history-1.tif")) != scene).any(axis=0).mean())
-            print(f"{event}: at most {max(shares):.2%} of a scene changed, over {len(shares)} places")
+                scene = self.saved(paint(read(case / "truth.tif"), BANDS, event, disc), case)
+                changed.append(np.mean(self.fill(scene, case / "history-1.tif")[1] > 0))
+            print(f"{event}: {np.mean(changed):.2%} changed on average, {max(changed):.2%} at most")
+
+    def bounds(self) -> None:
+        """error90 under the demo's skies, which the network was not trained on, over places that it never saw."""
+        for sky in ("cumulus", "haze"):
+            within, before, after = {Source.CORRECTED: [], Source.OTHER_DATE: []}, [], []
+            for seed, case in enumerate(self.hosts):
+                rng, truth = np.random.default_rng(seed), read(case / "truth.tif").astype(np.float32)
+                depth = (0.1 + 0.08 * fractal(rng, truth.shape[1:], 128)).clip(0)
+                hazy = truth + depth * (CLOUD[:, None, None] - truth)
+                scene = overcast(rng, truth, 0.35)[0] if sky == "cumulus" else hazy
+                filled, source, bound = self.fill(self.saved(scene, case), case / "history-1.tif")
+                error = np.sqrt(np.square(filled - truth).mean(axis=0))
+                for kind, found in within.items():
+                    found.extend((error <= bound)[source == kind])
+                before.append(rmse(scene, truth, source != Source.EMPTY))
+                after.append(rmse(filled, truth, source != Source.EMPTY))
+            corrected, replaced = within.values()
+            print(
+                f"{sky}: RMSE {np.mean(before):.0f} -> {np.mean(after):.0f}; within error90: "
+                f"{np.mean(corrected):.0%} of {len(corrected)} corrected, "
+                f"{np.mean(replaced):.0%} of {len(replaced)} filled"
+            )
 
     def rim(self) -> None:
-        for soft in (False, True):
-            growth = []
-            for index, case in enumerate(self.hosts):
-                truth, history = read(case / "truth.tif"), read(case / "history-1.tif")
-                cloudy, opacity = self.cloud(index, soft)
-                scene, whole = blend(truth, cloudy, opacity), opacity > 0
-                tight = ndimage.binary_erosion(whole, iterations=MISSED, border_value=1)
-                best, got = (rmse(self.fill(scene, history, m, no_clouds=True), truth, tight) for m in (whole, tight))
-                growth.append(got / best - 1)
-            edges = "soft" if soft else "hard"
-            print(f"{edges} edges: gap RMSE grows {np.mean(growth):.1%} on average, {max(growth):.1%} at most")
-
-    def history(self) -> None:
-        """A history with a cloud on a quarter of it, against the same history with that part cut out."""
-        growth, bright = [], []
-        overcast = np.pad(read(self.data / "cloudy/overcast/scene.tif"), ((0, 0), (0, SIZE), (0, SIZE)), "symmetric")
-        opacity = np.clip(ndimage.distance_transform_edt(QUARTER) / 8, 0, 1)
+        """Real clouds under a mask that misses their edge, against the whole mask."""
+        cloudy, growth = read(self.data / "cloudy/tropical/scene.tif"), []
+        cloud = ndimage.gaussian_filter(cloudy[1], 1.5) > 1500
+        tight = ndimage.binary_erosion(cloud, iterations=MISSED, border_value=1)
         for case in self.hosts:
-            truth, history, gap = (read(case / f"{name}.tif") for name in ("truth", "history-1", "gap"))
-            got = self.fill(truth, blend(history, overcast[:, :SIZE, :SIZE], opacity), gap)
-            best = self.fill(truth, history * ~QUARTER, gap)
-            filled = (gap[0] > 0) & got.any(axis=0) & best.any(axis=0)
-            growth.append(rmse(got, truth, filled) / rmse(best, truth, filled) - 1)
-            bright.append(np.mean(got[1][filled] - 500.0 > np.maximum(best[1], truth[1])[filled]))
+            truth = read(case / "truth.tif")
+            scene, errors = self.saved(blend(truth, cloudy, cloud), case), []
+            for mask in (cloud, tight):
+                filled = self.fill(scene, case / "history-1.tif", self.saved(mask[None] * 1, case, "mask"))[0]
+                errors.append(rmse(filled, truth, tight))
+            growth.append(errors[1] / errors[0] - 1)
         print(f"gap RMSE grows {np.mean(growth):.1%} on average, {max(growth):.1%} at most")
-        print(f"at most {max(bright):.2%} of a scene's filled pixels gain 0.05 in the blue")
-
-
-def read(path: Path) -> np.ndarray:
-    return read_whole(path)[:, :SIZE, :SIZE]
 
 
 def main() -> None:
-    checks = ["cloudy", "clear", "events", "rim", "history"]
+    checks = ["cloudy", "clear", "events", "bounds", "rim"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--cases", default="bench", help="the folder of clear cases in DATA")
     parser.add_argument("--method", default="linear")
     parser.add_argument("--only", nargs="+", choices=checks, default=checks)
     parser.add_argument("--pictures", type=Path, help="keep each cloudy scene's fill and report here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(arguments.data, arguments.cases, Path(folder), arguments.method)
+        bench = Bench(arguments.data, Path(folder), arguments.method)
         for check in arguments.only:
             print(f"# {check}", flush=True)
             bench.cloudy(arguments.pictures) if check == "cloudy" else getattr(bench, check)()

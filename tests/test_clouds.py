@@ -5,10 +5,11 @@ import pytest
 import rasterio
 from scipy import ndimage
 
+import msi_fill
 from msi_fill.api import fill_file
 from msi_fill.core.patch import Source
 from msi_fill.demo import BANDS, landscape
-from msi_fill.demo.synthetic import EVENTS, blend, paint
+from msi_fill.demo.synthetic import CLOUD, EVENTS, blend, paint
 from msi_fill.errors import TooCloudyError
 
 
@@ -60,30 +61,65 @@ def test_a_quality_layer_is_enough_without_the_detectors_bands(made, fill):
     assert (filled[-1] == scene[-1]).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "least", "most"),
-    [
-        ("finland-l2a", 0.7, 0.9),
-        ("forest", 0.45, 0.7),
-        ("landsat8", 0.2, 0.3),
-        ("lazio", 0.4, 0.6),
-        ("savanna", 0.6, 0.85),
-        ("suburb", 0.1, 0.22),
-        ("tropical", 0.55, 0.8),
-    ],
-)
-def test_no_cloud_is_left_in_a_real_scene(shared_data, fill, name, least, most):
+def run(scene, history, mask=None, **options):
+    """Fill 13-band arrays; gives the values and the quality."""
+    return msi_fill.fill(scene, history, mask, quality=True, bands=BANDS, method="linear", quiet=True, **options)
+
+
+def hazy(image):
+    depth = np.linspace(0.06, 0.2, image.shape[2])
+    return (image + depth * (CLOUD[:, None, None] - image)).astype(np.uint16)
+
+
+def test_a_scene_with_no_clear_pixel_is_corrected_within_its_bound(made):
+    filled, quality = run(hazy(made.truth), made.history)
+    error = np.sqrt(np.square(filled - made.truth.astype(float)).mean(axis=0))
+    assert (quality.source == Source.CORRECTED).mean() > 0.9
+    assert rmse(filled, made.truth, error >= 0) < 0.4 * rmse(hazy(made.truth), made.truth, error >= 0)
+    assert (error <= quality.error90).mean() > 0.8
+
+
+def test_a_burn_under_haze_survives(made):
+    scar = np.zeros(made.mask.shape, bool)
+    scar[60:120, 50:110] = True
+    burnt = paint(made.truth, BANDS, "burn", scar)
+    filled, _ = run(hazy(burnt), made.history)
+    assert rmse(filled, burnt, scar) < 0.35 * rmse(made.truth, burnt, scar)
+
+
+def test_what_a_mask_hides_never_enters_the_fill(made):
+    mask = np.indices(made.mask.shape)[0] // 40 == 2
+    first, second = (
+        run(np.where(mask, value, made.truth), hazy(made.history), mask)[0] for value in (made.truth, 9000)
+    )
+    assert (first == second).all()
+
+
+def test_the_verdict_and_the_correction_do_not_depend_on_the_windows(made):
+    (whole, quality), (parts, other) = (run(made.scene, made.history, window=side) for side in (256, 64))
+    assert (quality.reason == other.reason).all()
+    corrected = quality.source == Source.CORRECTED
+    assert corrected.any()
+    assert np.quantile(np.abs(whole.astype(int) - parts)[:, corrected], 0.9) <= 2
+
+
+def test_a_chip_of_32_pixels_is_screened(made):
+    part = np.s_[:, 80:112, 80:112]
+    assert (run(hazy(made.truth)[part], made.history[part])[1].source > 0).mean() > 0.9
+    assert (run(made.truth[part], made.history[part])[0] == made.truth[part]).all()
+
+
+@pytest.mark.parametrize("name", ["finland-l2a", "forest", "landsat8", "lazio", "savanna", "suburb", "tropical"])
+def test_no_cloud_is_left_in_a_real_scene(shared_data, fill, name):
     scene, history = (shared_data / "cloudy" / name / f"{date}.tif" for date in ("scene", "history"))
-    filled, observed = fill(scene, history)
-    assert least < 1 - observed.mean() < most
 
     def glow(values):
         blue = 0 if name == "finland-l2a" else 1
         gain = ndimage.median_filter(values[blue] - read(history)[blue].astype(float), 7)
-        return np.mean(gain > np.median(gain[observed]) + 300)
+        return np.mean(gain > np.quantile(gain, 0.3) + 300)
 
     assert glow(read(scene)) > 0.005
-    assert glow(filled) < 0.001
+    assert glow(fill(scene, history)[0]) < 0.001
 
 
 def test_an_overcast_scene_is_refused(shared_data, fill, tmp_path):

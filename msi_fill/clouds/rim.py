@@ -3,14 +3,13 @@
 A rim may be too faint to see pixel by pixel, but as a whole it differs from the ground just beyond it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from msi_fill.clouds import shapes, witness
-from msi_fill.core.patch import Image, distance_to
+from msi_fill.core.patch import Image, distance_to, grow
 
 WIDEST = 5  # of a rim; what goes on further is a change of the ground
 BEYOND = 9  # the rings from there out to here stand for clear ground
@@ -35,7 +34,7 @@ class Rim:
 def sample(distance: np.ndarray, usable: np.ndarray) -> np.ndarray:
     """The flat indexes of some pixels in the rings around the mask, and of a few from all the ground further out."""
     near = distance < BEYOND + 0.5
-    return np.append(shapes.sample(usable & near, NEAR_SAMPLE), shapes.sample(usable & ~near, FAR_SAMPLE))
+    return np.append(_spread(usable & near, NEAR_SAMPLE), _spread(usable & ~near, FAR_SAMPLE))
 
 
 def find(residual: np.ndarray, distance: np.ndarray) -> Rim | None:
@@ -76,8 +75,9 @@ def suspects(rim: Rim, residual: np.ndarray, seen: np.ndarray, distance: np.ndar
     """The rim, and the wisps and small clouds that such a mask has missed altogether. `residual` is (band, y, x)."""
     alike = cv2.medianBlur(((np.tensordot(rim.weights, residual, 1) > rim.level) & seen).view(np.uint8), 3).view(bool)
     inside = distance < rim.width + 0.5
-    wisps = shapes.Blobs(alike & ~inside)
-    return inside | shapes.dilate(wisps.only((wisps.area <= WISP_AREA) & wisps.touch(distance < WISP_REACH)), 1)
+    count, wisps, sizes, _ = cv2.connectedComponentsWithStats((alike & ~inside).view(np.uint8))
+    near = np.bincount(wisps[distance < WISP_REACH], minlength=count) > 0
+    return inside | grow((near & (sizes[:, cv2.CC_STAT_AREA] <= WISP_AREA))[wisps] & (wisps > 0), 1)
 
 
 def _whitening(residual: np.ndarray) -> np.ndarray:
@@ -92,23 +92,52 @@ def missed(scene: Image, guides: Sequence[Image], gap: np.ndarray) -> np.ndarray
     """The pixels beside the scene's gaps that still look cloudy. Only a sample is looked at unless some do."""
     distance = distance_to(gap)
     picked = sample(distance, ~gap & scene.glimpsed)
-    known = shapes.gather(scene.known, picked)
+    known = _gather(scene.known, picked)
     bands = np.flatnonzero(known.sum(axis=1) > len(picked) / 2)
     picked = picked[known[bands].all(axis=0)]
 
     # The first guide that sees most of the sample; without one, all ground is expected to look alike.
     guide = Image(scene.values[:0], scene.known[:0], ())
     for image in guides:
-        sees = shapes.gather(image.known, picked).all(axis=0)
+        sees = _gather(image.known, picked).all(axis=0)
         if np.count_nonzero(sees) > len(picked) / 2:
             guide, picked = image, picked[sees]
             break
-    wanted, given = shapes.gather(scene.values, picked)[bands], shapes.gather(guide.values, picked)
+    wanted, given = _gather(scene.values, picked)[bands], _gather(guide.values, picked)
     beyond = distance.flat[picked] > WIDEST
     if not len(bands) or np.count_nonzero(beyond) < 100:
         return None
-    line = witness.fit(wanted[:, beyond], given[:, beyond])
-    if not (found := find(wanted - line.predict(given), distance.flat[picked])):
+    predict = _robust_line(wanted[:, beyond], given[:, beyond])
+    if not (found := find(wanted - predict(given), distance.flat[picked])):
         return None
     seen = scene.known[bands].all(axis=0) & guide.seen
-    return ~gap & suspects(found, scene.values[bands] - line.predict(guide.values), seen, distance)
+    return ~gap & suspects(found, scene.values[bands] - predict(guide.values), seen, distance)
+
+
+def _robust_line(wanted: np.ndarray, given: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """One date's (band, pixel) values as a linear function of another's, ignoring outliers."""
+    wanted, given = wanted.astype(float), given.astype(float)
+    weight = np.ones(wanted.shape[1])
+    for _ in range(3):
+        wanted_mean, given_mean = (array @ weight[:, None] / weight.sum() for array in (wanted, given))
+        weighted = (given - given_mean) * weight
+        gram = weighted @ (given - given_mean).T
+        gram += (1e-3 * np.trace(gram) / max(len(gram), 1) + 1e-12) * np.eye(len(gram))
+        gain = np.linalg.solve(gram, weighted @ (wanted - wanted_mean).T).T
+        offset = wanted_mean - gain @ given_mean
+        errors = np.abs(wanted - gain @ given - offset)
+        miss = (errors / (np.median(errors[:, ::4], axis=1, keepdims=True) + 1e-6)).max(axis=0)
+        weight = 1 / (1 + np.square(np.square(miss / ODD)))
+    gain, offset = gain.astype(np.float32), offset.astype(np.float32)
+    return lambda values: np.tensordot(gain, values, 1) + offset.reshape(-1, *[1] * (values.ndim - 1))
+
+
+def _spread(where: np.ndarray, most: int) -> np.ndarray:
+    """The flat indexes of some true pixels, evenly spread."""
+    picked = np.flatnonzero(where)
+    return picked[:: 1 + len(picked) // most]
+
+
+def _gather(layers: np.ndarray, picked: np.ndarray) -> np.ndarray:
+    """(band, pixel) from (band, y, x), at flat indexes."""
+    return layers[:, *np.divmod(picked, layers.shape[2])]

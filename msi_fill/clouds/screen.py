@@ -1,122 +1,213 @@
-"""The cloud screen: a view of each date on a coarse grid, and a verdict on it from the other dates' views."""
+"""Judging one date's sky, on coarse cells: from the detector, the date's quality layer and the other dates."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
+from scipy import special
 
-from msi_fill.clouds import clouds, detector, shapes, veil, witness
-from msi_fill.clouds.evidence import Evidence, steps
-from msi_fill.clouds.testimony import FEWEST, Witness
-from msi_fill.core.grid import Window
-from msi_fill.core.patch import Image, Reason
-from msi_fill.core.scene import Scene
-from msi_fill.sources import masks
+from msi_fill.clouds import correct, detector, network
+from msi_fill.clouds.cells import Cells
+from msi_fill.clouds.correct import Layer
+from msi_fill.core.patch import Image, Reason, grow, rms
 
-BLOCK, HALO = 1008, 24  # cells
-MOST_REFERENCES = MOST_WITNESSES = 3
-SAME_SHOT = 0.0005  # two dates never agree this closely in every band
+FLAGGED = 0.5  # the chance from which a cell counts as spoilt
+SURE = 0.9  # a flagged area needs one cell as likely as this
+CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
+OPAQUE = 0.12  # a cloud that adds less blue than this always leaves a trace of the ground
+ALONE_WEIGHT, ALONE_LOGIT = 0.3, 3.0  # the network's say beside the detector's, where there is no reference
+NEARLY_AS_CLEAR = 0.2  # by this much less doubt, a farther date takes a nearer one's place as the reference
+USUAL = 0.98  # the share of the confirmed ground that an odd cell is stranger than
+SAME_OVERPASS_CORRELATION = 0.97
+AIR = np.array([0.065, 0.04, 0.024, 0.011, 0.002, 0.001], np.float32)[:, None, None]  # Level-1 less Level-2
 
 
 @dataclass(frozen=True)
 class View:
-    """One date on the coarse grid."""
+    """One date on the cells."""
 
-    image: Image
-    evidence: Evidence | None
-    detected: bool
-    darkest: float
-    metres: float
-    days: float = np.nan  # of a reference, from the date that is judged
+    values: np.ndarray  # (band, y, x) reflectance in the first four to six of the detector's bands; or in none
+    known: np.ndarray  # (y, x)
+    chances: np.ndarray  # (2, y, x): of cloud and of shadow, by the detector
+    layer: np.ndarray | None  # (y, x) `Reason`, by the date's own quality layer
+    level: str | None
+    can_correct: bool = True  # a correction is known for each of its bands
+    days: float = np.nan  # from the date that is being judged
 
-
-def cell_size(pixel_size: float) -> int:
-    return max(round(clouds.CELL_METRES / pixel_size), 1)
-
-
-def can_screen(scene: Scene, how: str) -> bool:
-    """Whether the scene has a quality layer of its own or, unless only that is trusted, the detector's bands."""
-    roles = _roles(scene.bands[index].role for index in scene.spectral)
-    return _quality_layer(scene) is not None or (how == "detect" and bool(detector.usable_bands(roles)))
-
-
-def layer_reasons(scene: Scene, window: Window) -> np.ndarray | None:
-    """(y, x): the `Reason` that the scene's own quality layer gives."""
-    if not (own := _quality_layer(scene)):
-        return None
-    reasons = masks.reasons(scene.read(window, [own[0]]), own[1])[0]
-    # A layer that is blank throughout was never filled in. If the ground is missing too, the bands say so.
-    return None if (reasons == Reason.NODATA).all() else reasons
+    @property
+    def doubt(self) -> np.ndarray:
+        """(2, y, x): the chances of cloud and shadow, raised by the quality layer."""
+        chances = self.chances.astype(np.float32)
+        if self.layer is None:
+            return chances
+        return np.maximum(
+            chances, np.float32(0.6) * [self.layer == Reason.CLOUD, self.layer == Reason.SHADOW], dtype=np.float32
+        )
 
 
-def view(image: Image, layer: np.ndarray | None, pixel_size: float, cell: int, level: str | None, detect: bool) -> View:
-    height, width = image.values.shape[1:]
-    cells, telling = (height // cell, width // cell), _telling(image)
-    cloud = shadow = np.zeros(cells, np.uint8)
-    if detect and detector.usable_bands(telling.roles):
-        chances = detector.probabilities(telling, pixel_size, level or ("l1c" if "cirrus" in image.roles else None))
-        cloud, shadow = (steps(chance, cells) for chance in chances)
-    own = 0 * cloud if layer is None else shapes.resize_codes(layer, cells)
-    small = shapes.shrink(telling, cells)
-    blue = small.values[0][small.known[0]]
-    darkest = float(np.percentile(blue, 1)) if blue.size else 0.0
-    evidence = Evidence(cloud, shadow, own) if detect or layer is not None else None
-    return View(small, evidence, detect, darkest, cell * pixel_size)
+def view(image: Image, layer: np.ndarray | None, cells: Cells, metres: float, level: str | None, detect: bool) -> View:
+    """Reduce a date to the cells, and run the detector on it.
+
+    Args:
+        image: The date's reflectance, in `cells.pixels`.
+        layer: The (y, x) `Reason` that its own quality layer gives each pixel, if it has one.
+        cells: The grid to reduce it to.
+        metres: The side of a cell.
+        level: "l1c" or "l2a", if it is known.
+        detect: Whether to run the detector. If not, the date is taken as its layer describes it.
+    """
+    known = cells.mean(image.glimpsed) > 0
+    if layer is not None:
+        kinds = Reason.NODATA, Reason.CLOUD, Reason.SHADOW
+        found = [cells.mean((layer == kind.value) & image.glimpsed) > 0 for kind in kinds]
+        layer = np.select(found, kinds).astype(np.uint8)
+    roles = [role if has.any() else None for role, has in zip(image.roles, image.known, strict=True)]
+    values, chances = np.zeros((0, *known.shape), np.float32), np.zeros((2, *known.shape), np.float32)
+    if bands := detector.usable_bands(roles):
+        means = cells.known_means([image.values[band] for band in bands], [image.known[band] for band in bands])
+        values = np.stack(means).clip(-0.1, 2)
+        level = level or ("l1c" if "cirrus" in roles else None)
+        chances = detector.probabilities(values, known, metres, level) if detect else chances
+    can_correct = all(role in correct.CORRECTABLE for role in image.roles)
+    return View(values.astype(np.float16), known, chances.astype(np.float16), layer, level, can_correct)
 
 
-def judge(view: View, references: Sequence[View]) -> np.ndarray:
-    """uint8 (layer, y, x). The first layer is the `Reason`."""
-    if view.evidence and not view.detected:
-        return view.evidence.layer[None]
-    views = [view, *references]
-    small = [each.image for each in views]
-    own = {date: each.evidence for date, each in enumerate(views) if each.evidence}
-    if 0 not in own:
-        return np.zeros((1, *view.image.seen.shape), np.uint8)
-    seen = [veil.View(v.image, clouds.unflagged(v.image, v.evidence), v.darkest) for v in views]
-    veils = veil.find(seen[0], seen[1:], own[0])
-    own[0] = own[0].with_cloud(veils)
-    clear = [clouds.unflagged(image, own.get(date)) for date, image in enumerate(small)]
-    if not own[0].flagged.any():
-        return np.zeros((1, *view.image.seen.shape), np.uint8)
-    verdict = clouds.judge(small[0], own[0], veils, _witnesses(0, small, clear), view.metres)
-    verdict[own[0].layer == Reason.NODATA] = Reason.NODATA
-    return verdict[None]
+def judge(date: View, others: Sequence[View]) -> np.ndarray:
+    """uint8 (layer, y, x): the layers that `correct.Layer` names, and a packed sky. All are 0 on clear ground.
+
+    Args:
+        date: The date to judge.
+        others: Other dates of the same cells, nearest in time first. They may be cloudy, or have other bands.
+    """
+    layers = np.zeros((correct.LAYERS, *date.known.shape), np.uint8)
+    if not len(date.values) or not date.known.any():
+        layers[Layer.HIDDEN] = layers[Layer.SPOILT] = 0 if date.layer is None else date.layer
+        return layers
+    found, referenced, confirmed = _against(date, others)
+    chance, is_shadow = _chances(date, found, referenced)
+    count, areas = cv2.connectedComponents(((chance > FLAGGED) & date.known).view(np.uint8))
+    flagged = (np.bincount(areas[chance > SURE], minlength=count) > 0)[areas] & (areas > 0)
+    if flagged.any():
+        transparency = found.transparency[0]
+        # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
+        rim = grow(flagged & referenced & (date.values[0] - found.ground[0] > OPAQUE), 1) & date.known
+        flagged |= rim
+        hidden = (transparency < CLEAR_ENOUGH) | rim | (not date.can_correct)
+        layers[Layer.SPOILT] = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
+        layers[Layer.HIDDEN] = layers[Layer.SPOILT] * hidden
+        layers[Layer.FAINT] = flagged & ((date.values[0] - found.ground[0] < OPAQUE) | (transparency > correct.SHOWS))
+        layers[len(Layer) :] = correct.pack(chance, found) * grow(flagged, 1)
+    layers[Layer.ODD] = (_oddness(date, confirmed & ~flagged, ~confirmed & ~flagged) / correct.ODD_STEP).clip(0, 255)
+    if date.layer is not None:
+        layers[: Layer.FAINT, date.layer == Reason.NODATA.value] = Reason.NODATA
+    return layers
 
 
-def _witnesses(date: int, images: Sequence[Image], clear: Sequence[np.ndarray]) -> list[Witness]:
-    """The first few other dates that share enough clear ground with this one."""
-    image, witnesses = images[date], list[Witness]()
-    for other, trusted in zip(images, clear, strict=True):
-        if other is image or len(witnesses) == MOST_WITNESSES:
-            continue
-        seen = other.seen & image.seen
-        if other.roles == image.roles:  # a copy shows the same clouds, and proves nothing
-            copied = (np.abs(other.values - image.values) < SAME_SHOT).all(axis=0)
-            seen &= trusted | ~copied
-        shared = seen & trusted & clear[date]
-        if np.count_nonzero(shared) >= FEWEST:
-            picked = shapes.sample(shared)
-            line = witness.fit(shapes.gather(image.values, picked), shapes.gather(other.values, picked))
-            witnesses.append(Witness(line.predict(other.values), seen, seen & trusted))
-    return witnesses
+def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, np.ndarray, np.ndarray]:
+    """What the network finds against the dates before and after; where any has values; and where any looks clear."""
+    others = [other for other in others if len(other.values) and other.known.any() and not same_overpass(date, other)]
+    bands = min(len(date.values), max((len(other.values) for other in others), default=6))
+    others = [other for other in others if len(other.values) >= bands]
+    before, after = [other for other in others if not other.days > 0], [other for other in others if other.days > 0]
+    sides = [before, after] if before and after else [others, others[1:]] if len(others) > 1 else [others]
+    references = [_reference(date, side, bands) for side in sides]
+    found = [_compare(date, reference, bands) for reference in references]
+    clear = [each.known * (1 - each.chances.sum(axis=0)).clip(0) for each in references]
+    if len(found) == 2:
+        found = [_combined(found[0], found[1], *clear)]
+    np.maximum(found[0].ground, 1e-4, out=found[0].ground)
+    found[0].ground[bands:] = 0
+    return found[0], references[0].known | references[-1].known, np.max(clear, axis=0) > 0.5
 
 
-def _telling(image: Image) -> Image:
-    """Six bands at most: those that show clouds best, or any that the date has."""
-    roles = _roles(image.roles)
-    present = np.flatnonzero(image.known.any(axis=(1, 2))).tolist() or [0]
-    named = [band for role in detector.BANDS for band in present if roles[band] == role]
-    bands = named if len(named) >= 3 else present[:: -(-len(present) // len(detector.BANDS))]
-    return Image(image.values[bands], image.known[bands], tuple(roles[band] for band in bands))
+def _chances(date: View, found: network.Prediction, referenced: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The chance that each cell is spoilt, and whether by a shadow.
+
+    With nothing to compare with, the detector knows more kinds of ground than the network, so it has the first say.
+    """
+    logit, is_shadow = found.logits[0], found.logits[1] > 0
+    if not referenced.all():
+        cloud, shadow = date.doubt
+        alone = special.logit((cloud + shadow).clip(1e-3, 1 - 1e-3)) + ALONE_WEIGHT * (logit - ALONE_LOGIT)
+        logit = np.where(referenced, logit, alone)
+        is_shadow = np.where(referenced | (cloud + shadow < 0.2), is_shadow, shadow > cloud)
+    return special.expit(logit), is_shadow
 
 
-def _roles(roles: Iterable[str | None]) -> tuple[str | None, ...]:
-    """The narrow near infrared stands in for the broad one, which Landsat and Sentinel-2's 20 m grid lack."""
-    roles = tuple(roles)
-    return roles if "nir" in roles else tuple("nir" if role == "nir08" else role for role in roles)
+def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:
+    """The RMS departure of unconfirmed patches that look like none of the usual cells; 0 elsewhere.
+
+    It may be a small cloud, a shadow or snow, or just as well a lake. Only another date could tell.
+    """
+    usual, unconfirmed = usual & date.known, unconfirmed & date.known
+    if np.count_nonzero(usual) < 100 or not unconfirmed.any():
+        return np.zeros(usual.shape, np.float32)
+    sample = date.values[:, usual][:, :: 1 + np.count_nonzero(usual) // 10_000].astype(np.float32)
+    values, typical = date.values[:, unconfirmed].astype(np.float32), np.median(sample, axis=1, keepdims=True)
+    seen, asked = (np.log(each.clip(0) + 0.02) - np.log(typical.clip(0) + 0.02) for each in (sample, values))
+    whitening = np.linalg.inv(np.linalg.cholesky(np.cov(seen) + 0.05**2 * np.eye(len(seen)))).astype(np.float32)
+    size = np.zeros(usual.shape, np.float32)
+    size[unconfirmed] = rms(values - typical) * (rms(whitening @ asked) > np.quantile(rms(whitening @ seen), USUAL))
+    patches = cv2.morphologyEx((size > 0).view(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))
+    return cv2.dilate(size * patches, np.ones((3, 3), np.uint8))
 
 
-def _quality_layer(scene: Scene) -> tuple[int, masks.Kind] | None:
-    roles = [band.role for band in scene.bands]
-    return next(((roles.index(kind), kind) for kind in masks.QUALITY_KINDS if kind in roles), None)
+def same_overpass(date: View, other: View) -> bool:
+    """Whether two products show the same moment, and so the same clouds, whatever their grids and levels."""
+    if abs(other.days) < 0.005 or abs(other.days) >= 1:  # between the two, one may be dated to the day alone
+        return abs(other.days) < 1
+    # The ground may look alike on two days, but clouds never do.
+    both = date.known & other.known
+    cloudy = both & (date.chances[0] > 0.5)
+    if np.count_nonzero(cloudy) < 16:
+        return False
+    pairs = [(date.values[band][cells], other.values[band][cells]) for band in (0, 3) for cells in (both, cloudy)]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return not any(np.corrcoef(*pair)[0, 1] < SAME_OVERPASS_CORRELATION for pair in pairs)
+
+
+def _six(values: np.ndarray) -> np.ndarray:
+    """All six bands as float32. The second SWIR band is mostly two thirds of the first."""
+    return np.concatenate([values, *[0.65 * values[-1:]] * (6 - len(values))], dtype=np.float32)
+
+
+def _reference(date: View, others: Sequence[View], bands: int) -> View:
+    """Each cell from the nearest date that looks clear around it, or else from the least doubtful."""
+    values, chances = (np.zeros((count, *date.known.shape), np.float32) for count in (bands, 2))
+    least = np.full(date.known.shape, np.inf, np.float32)
+    for other in others:
+        doubt = other.doubt
+        around = cv2.blur(cv2.dilate(doubt.sum(axis=0), np.ones((5, 5), np.uint8)), (5, 5))
+        better = other.known & (around < least - NEARLY_AS_CLEAR)
+        air = {("l1c", "l2a"): 1, ("l2a", "l1c"): -1}.get((date.level or "", other.level or ""), 0) * AIR[:bands]
+        np.copyto(values, other.values[:bands] + air, where=better)
+        np.copyto(chances, doubt, where=better)
+        np.copyto(least, around, where=better)
+        if least.max() < NEARLY_AS_CLEAR:
+            break
+    return View(values, np.isfinite(least), chances, None, date.level)
+
+
+def _compare(date: View, reference: View, bands: int) -> network.Prediction:
+    return network.predict(
+        _six(date.values[:bands]),
+        _six(reference.values),
+        chances=date.chances,
+        reference_chances=reference.chances,
+        known=date.known,
+        referenced=reference.known,
+        layer=np.zeros_like(date.known) if date.layer is None else np.where(date.layer > 0, 1, -1),
+        swir=bands > 4,
+    )
+
+
+def _combined(
+    first: network.Prediction, second: network.Prediction, first_clear: np.ndarray, second_clear: np.ndarray
+) -> network.Prediction:
+    """Weigh two comparisons by their errors. What either clear reference explains is most likely ground."""
+    weight = special.expit(3 * (second.log_error - first.log_error))
+    found = network.Prediction(*(weight * a + (1 - weight) * b for a, b in zip(first, second, strict=True)))
+    say = special.expit(4 * (first_clear - second_clear) + np.sign(second.logits[0] - first.logits[0]))
+    found.logits[0] = say * first.logits[0] + (1 - say) * second.logits[0]
+    return found

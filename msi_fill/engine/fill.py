@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msi_fill.clouds.correct import CORRECTABLE, ODD_STEP, SHOWS, Layer, Sky, fill_weight
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import Image, Patch, Reason, Source, bounds, distance_to
+from msi_fill.core.patch import Image, Patch, Reason, Source, bounds, distance_to, rms
 from msi_fill.core.result import Filled, Summary, count_difficulty, count_pixels, round_bound
 from msi_fill.core.scene import Block, Scene
 from msi_fill.engine.learn import Fitted
@@ -16,6 +17,8 @@ from msi_fill.engine.sample import Survey, hides_all_bands
 from msi_fill.engine.select import Prepared, Selection
 from msi_fill.errors import FitError
 from msi_fill.sources.layers import empty_value
+
+ODD_MARGIN = 1.3  # the ground under something odd is not quite the typical ground either
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,22 @@ class Plan:
     for_report: bool  # windows also carry the scene as it was, which is a third of what a worker would send
 
 
+@dataclass
+class _Estimates:
+    """What is known so far of the pixels that are not simply observed, as flat arrays."""
+
+    pixels: np.ndarray  # (y, x) in the window that was read: where they are
+    values: np.ndarray  # (band, pixel) reflectance
+    source: np.ndarray
+    error: np.ndarray  # error90 in the scene's units
+    difficulty: np.ndarray  # the fill's bound over its usual one
+    conflict: np.ndarray
+
+    def of(self, layers: np.ndarray) -> np.ndarray:
+        """A (y, x) or (band, y, x) array at these pixels."""
+        return layers[self.pixels] if layers.ndim == 2 else np.stack([layer[self.pixels] for layer in layers])
+
+
 def fill_window(series: Prepared, plan: Plan, window: Window) -> Filled:
     """`window` is on the output's grid."""
     request, survey, fitted = series.request, plan.survey, plan.fitted
@@ -37,7 +56,8 @@ def fill_window(series: Prepared, plan: Plan, window: Window) -> Filled:
     scene, core = date.scene, window.moved(request.output.top, request.output.left)
     reasons = survey.reasons.read(core)
     reasons[reasons == Reason.SUSPECT.value] = Reason.CLEAR
-    outer = _context_window(reasons > 0, core, request)
+    np.copyto(reasons, date.clouds(core, Layer.SPOILT), where=reasons == 0)
+    outer = _context_window(reasons > 0, core, request, date.verdict.cell)
     extent = core if outer.is_empty else core.joined(outer)
     block = scene.read(extent)
     before = block.values[:, *core.within(extent)]
@@ -51,47 +71,112 @@ def fill_window(series: Prepared, plan: Plan, window: Window) -> Filled:
     stored = date.radiometry.decode(Block(block.values[part], block.valid[part]))
     outside = survey.beyond_footprint(date.blank(stored), outer)
     around, masked = survey.reasons.read(outer), date.masked(outer)
-    observed = (stored if masked is None else stored.hiding(masked)).hiding(hides_all_bands(around) | outside)
-    observed = observed.select(fitted.live)
+    stored = (stored if masked is None else stored.hiding(masked)).hiding(outside)
     guides = tuple(guide.image(series, outer) for guide in plan.selection.guides)
+    spoilt = (date.clouds(outer, Layer.SPOILT) >= Reason.CLOUD.value) & stored.glimpsed
+    sky = date.sky(outer) if spoilt.any() and not fitted.refusal else None
+    corrected = (sky.corrected(stored, spoilt, guides) if sky else stored).select(fitted.live)
+    observed = corrected.hiding(hides_all_bands(around))
     rasters = {name: raster.image(outer) for name, raster in series.rasters.items()}
     patch = Patch(observed.hiding(around == Reason.SUSPECT.value), guides, outer, rasters)
 
     inner = outer.clipped(core)
     here, there = inner.within(outer), inner.within(core)
     bands = np.array(scene.spectral)[fitted.live]
-    gaps = ~observed.known[:, *here] & np.isin(bands, plan.bands)[:, None, None]
-    source = _source(patch, observed, request.method.reach, fitted.from_other_dates_alone)[here]
-    source[outside[here] | (fitted.model is None)] = Source.EMPTY
-    source[~gaps.any(axis=0)] = Source.OBSERVED
-    error = np.where(source == Source.OBSERVED.value, np.float32(0), np.float32(np.nan))
-    layers = {}
-    if fitted.model and (wanted := (source > 0) & (source != Source.EMPTY.value)).any():
-        estimate, limit = fitted.model.fill(patch), request.options.max_error or np.inf
-        if estimate.estimated is not None:
-            source[wanted & ~estimate.estimated[here]] = Source.EMPTY
-            wanted &= estimate.estimated[here]
-        if fitted.errors:
-            error90, difficulty = (layer[here] for layer in fitted.errors.rate(estimate.error_features, outer.shape))
-            if estimate.least_error is not None:
-                error90 = np.fmax(error90, fitted.errors.unit * estimate.least_error[here])
-            np.copyto(error, round_bound(error90), where=wanted)
-            canvas.difficulty = count_difficulty(difficulty[wanted & (error <= limit)])
-        if estimate.conflict is not None:
-            canvas.conflict[there] = estimate.conflict[here] & wanted
-        if request.options.max_error is not None:
-            source[wanted & ~(error <= limit)] = Source.EMPTY
-        radiometry = date.radiometry.select(np.flatnonzero(fitted.live).tolist())
-        values = np.stack([band[here][wanted] for band in estimate.values])
-        if not np.isfinite(values).all():
-            raise FitError(f"{date.name}: {request.options.method} gave values that aren't finite")
-        canvas.paint(bands, there, wanted, gaps, radiometry.encode(values))
-        layers = {name: _placed(layer[:, *here], there, core) for name, layer in estimate.layers.items()}
-    empty = source == Source.EMPTY.value
-    canvas.erase(bands, there, gaps & (empty & ~outside[here]))
-    canvas.describe(there, source, np.where(empty, np.float32(np.nan), error), outside[here])
-    np.copyto(canvas.days[there], _days_to_clear_view(guides, here, inner), where=source > 0)
-    return canvas.finish(plan, window, layers)
+    written = np.isin(bands, plan.bands)
+    changed = (~observed.known[:, *here] | spoilt[here]) & written[:, None, None]
+    pixels = np.zeros(outer.shape, bool)
+    pixels[here] = changed.any(axis=0)
+    found, layers = _fill(request, plan, patch, observed, pixels, outside)
+    unit = float(rms(1 / np.abs(date.radiometry.scale)[fitted.live][written])) if written.any() else 1.0
+    if sky:
+        _see_through(found, sky, spoilt, stored.select(fitted.live), corrected, patch, written, unit)
+    if (odd := _odd_in_guides(series, plan.selection, guides, outer)).any():
+        found.error = np.hypot(found.error, unit * found.of(odd * ~observed.glimpsed))
+    found.error = round_bound(found.error)
+    if request.options.max_error is not None:
+        found.source[~(found.error <= request.options.max_error)] = Source.EMPTY
+    if not np.isfinite(found.values).all():
+        raise FitError(f"{date.name}: {request.options.method} gave values that aren't finite")
+
+    radiometry = date.radiometry.select(np.flatnonzero(fitted.live).tolist())
+    canvas.describe(there, pixels[here], found, outside[here])
+    empty = canvas.source[there] == Source.EMPTY.value
+    canvas.paint(bands, there, pixels[here], changed & ~empty, radiometry.encode(found.values))
+    canvas.erase(bands, there, changed & (empty & ~outside[here]))
+    np.copyto(canvas.days[there], _days_to_clear_view(guides, here, inner), where=pixels[here])
+    return canvas.finish(plan, window, {name: _placed(each[:, *here], there, core) for name, each in layers.items()})
+
+
+def _fill(
+    request: Request, plan: Plan, patch: Patch, observed: Image, pixels: np.ndarray, outside: np.ndarray
+) -> tuple[_Estimates, dict[str, np.ndarray]]:
+    """The method's estimate of the entries that `observed` lacks, and its by-products. Other pixels stay empty."""
+    fitted, count = plan.fitted, np.count_nonzero(pixels)
+    unknown = np.full((2, count), np.nan, np.float32)
+    values = np.zeros((len(observed.values), count), np.float32)
+    found = _Estimates(pixels, values, np.full(count, Source.EMPTY, np.uint8), *unknown, np.zeros(count, bool))
+    if not fitted.model:
+        return found, {}
+    source = _source(patch, observed, request.method.reach, fitted.from_other_dates_alone)
+    source[outside | observed.seen] = Source.EMPTY
+    if (found.of(source) == Source.EMPTY.value).all():
+        return found, {}
+    estimate = fitted.model.fill(patch)
+    if estimate.estimated is not None:
+        source[~estimate.estimated] = Source.EMPTY
+    found.source = found.of(source)
+    found.values = np.where(found.source == Source.EMPTY.value, 0, found.of(estimate.values))
+    if fitted.errors:
+        found.error, found.difficulty = map(found.of, fitted.errors.rate(estimate.error_features, pixels.shape))
+        if estimate.least_error is not None:
+            found.error = np.fmax(found.error, fitted.errors.unit * found.of(estimate.least_error))
+    if estimate.conflict is not None:
+        found.conflict = found.of(estimate.conflict)
+    return found, estimate.layers
+
+
+def _see_through(
+    found: _Estimates,
+    sky: Sky,
+    spoilt: np.ndarray,
+    stored: Image,
+    corrected: Image,
+    patch: Patch,
+    written: np.ndarray,
+    unit: float,
+) -> None:
+    """Blend what shows through the sky into the fill. `unit` is the scene's number for a reflectance of 1."""
+    filled, hidden = found.source != Source.EMPTY.value, ~found.of(patch.scene.glimpsed)
+    # A date that is estimated from the others alone takes nothing from its own clouds.
+    usable = found.of(spoilt & sky.estimated & (patch.guided | sky.faint))
+    usable &= ~(hidden & (found.source == Source.OTHER_DATES_ALONE.value)) & (filled | found.of(stored.seen))
+    values, error, known = found.of(corrected.values), unit * found.of(sky.error), found.of(stored.known)
+    named = np.array([role in CORRECTABLE for role in corrected.roles])
+    weight = fill_weight(values[named], error / unit, found.values[named], found.error / unit) * hidden
+    weight = np.where(usable, np.where(filled, weight, 0), 1)
+    for band, value in enumerate(values):
+        share = weight if named[band] else filled
+        found.values[band] += (1 - share) * known[band] * (value - found.values[band])
+    blended = np.where(weight > 0, weight * found.error + (1 - weight) * error, error)
+    found.error = np.where(found.of(stored.seen) | ~usable, blended, np.fmax(blended, found.error))
+
+    shows = usable & ((1 - weight) * found.of(sky.transparency) >= SHOWS)
+    found.source[usable & ~filled] = Source.OTHER_DATE
+    found.source[shows | (usable & ~filled & ~found.of(patch.guided))] = Source.CORRECTED
+    found.difficulty[shows] = np.nan
+    if (doubtful := found.of(spoilt & sky.estimated & sky.doubtful)).any():
+        moved = ((found.values - found.of(stored.values)) * known)[written][:, doubtful]
+        found.error[doubtful] = np.maximum(found.error[doubtful], 1.02 * unit * np.sqrt(np.square(moved).mean(axis=0)))
+
+
+def _odd_in_guides(series: Prepared, selection: Selection, images: Sequence[Image], window: Window) -> np.ndarray:
+    """(y, x) reflectance: how far a pixel stands out in the guides that see it, if no date confirms it in any."""
+    steps = [series.dates[each.date].verdict.read(window.moved(*each.shift), Layer.ODD) for each in selection.guides]
+    if not any(each.any() for each in steps):
+        return np.zeros(window.shape, np.float32)
+    least = np.min([np.where(image.seen, each, 255) for image, each in zip(images, steps, strict=True)], axis=0)
+    return np.float32(ODD_MARGIN * ODD_STEP) * least * np.any([image.seen for image in images], axis=0)
 
 
 def _days_to_clear_view(guides: Sequence[Image], here: tuple[slice, slice], window: Window) -> np.ndarray:
@@ -101,12 +186,12 @@ def _days_to_clear_view(guides: Sequence[Image], here: tuple[slice, slice], wind
     return days
 
 
-def _context_window(gaps: np.ndarray, core: Window, request: Request) -> Window:
+def _context_window(gaps: np.ndarray, core: Window, request: Request, cell: int) -> Window:
     """The gaps with their halo. Slow methods get the whole window, as they fit on what they are given."""
     box = bounds(gaps).moved(core.top, core.left)
     if box.is_empty:
         return box
-    return (box if request.method.quick else core).grown(request.method.halo).clipped(request.area)
+    return (box if request.method.quick else core).grown(max(request.method.halo, 2 * cell)).clipped(request.area)
 
 
 def _source(patch: Patch, observed: Image, reach: int | None, from_other_dates_alone: bool) -> np.ndarray:
@@ -147,8 +232,12 @@ class _Canvas:
             self.values[band][there][chosen] = self.blank
             self.valid[band][there] &= ~chosen
 
-    def describe(self, there: tuple, source: np.ndarray, error: np.ndarray, outside: np.ndarray) -> None:
-        self.source[there], self.error[there] = source, error
+    def describe(self, there: tuple, pixels: np.ndarray, found: _Estimates, outside: np.ndarray) -> None:
+        kept = found.source != Source.EMPTY.value
+        self.source[there][pixels] = found.source
+        self.error[there][pixels] = np.where(kept, found.error, np.nan)
+        self.conflict[there][pixels] = found.conflict & kept
+        self.difficulty = count_difficulty(found.difficulty[kept])
         self.reasons[self.reasons == Reason.FAULTY.value] = Reason.NODATA
         self.reasons[there][outside] = Reason.OUTSIDE
         self.reasons[self.source == Source.OBSERVED.value] = Reason.CLEAR

@@ -9,6 +9,7 @@ import numpy as np
 from msi_fill.core.patch import LEAST_CLEAR, Patch, Reason, Sample
 from msi_fill.core.result import SelfCheck
 from msi_fill.engine.sample import Survey
+from msi_fill.engine.screen import is_flagged, shows_ground
 from msi_fill.engine.select import UNRELATED, Prepared, Selection
 from msi_fill.errors import InputError, MsiFillError, TooCloudyError
 from msi_fill.methods.base import Model
@@ -40,6 +41,8 @@ def learn(series: Prepared, selection: Selection, survey: Survey, sample: Sample
     if alone := bool(clear < LEAST_CLEAR or not showing):
         live, before_and_after = np.ones_like(live), _lies_between(sample)
         if not (request.method.interpolates and before_and_after):
+            if shows_ground(date, request.area):
+                return Fitted(live, used=range(len(selection.guides)))
             cloudy = survey.tally[[Reason.CLOUD, Reason.SHADOW]].sum() > ground / 2
             hint = "use --method internal" if before_and_after else "give dated clear scenes before and after it"
             refusal = TooCloudyError(
@@ -50,7 +53,7 @@ def learn(series: Prepared, selection: Selection, survey: Survey, sample: Sample
         patches = [patch.with_scene(patch.scene.hiding(patch.scene.glimpsed)) for patch in sample.patches]
         sample = Sample(patches, sample.overview, sample.cell)
     elif not survey.gaps:
-        return Fitted(live)
+        return Fitted(live, used=range(len(selection.guides)) if is_flagged(date, request.area) else ())
     else:
         sample = _only_bands(replace(sample, patches=showing), live)
         folds = min(request.method.folds, SERIES_FOLDS) if selection.in_series else request.method.folds

@@ -9,6 +9,8 @@ import cv2
 import numpy as np
 
 from msi_fill.clouds import detector, footprint
+from msi_fill.clouds.cells import Cells
+from msi_fill.clouds.correct import Layer, Sky
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import Image, Reason, grow
 from msi_fill.core.scene import Block, Scene
@@ -55,12 +57,12 @@ class PackedMap:
                 codes[:, *both.within(window)] = part[:, *both.within(tile)]
         return codes
 
-    def read(self, window: Window) -> np.ndarray:
-        """The first layer's (y, x) codes in a window of pixels."""
+    def read(self, window: Window, layer: int = 0) -> np.ndarray:
+        """One layer's (y, x) codes in a window of pixels."""
         if self.cell == 1 or not self.tiles:
-            return self.cells(window, 1)[0]
+            return self.cells(window, layer + 1)[layer]
         cells = cells_under(window, self.cell)
-        enlarged = self.cells(cells, 1)[0].repeat(self.cell, axis=1).repeat(self.cell, axis=0)
+        enlarged = self.cells(cells, layer + 1)[layer].repeat(self.cell, axis=1).repeat(self.cell, axis=0)
         return enlarged[window.within(pixels_of(cells, self.cell))]
 
     def joined_to_border(self, area: Window) -> "PackedMap":
@@ -156,9 +158,9 @@ class Date:
         masked = Mask(self.mask, self.mask_coding).read(window)[0] > 0
         return masked[self.scene.spectral] if len(masked) == len(self.scene.bands) else masked
 
-    def clouds(self, window: Window) -> np.ndarray:
+    def clouds(self, window: Window, layer: Layer = Layer.HIDDEN) -> np.ndarray:
         """(y, x): the screen's Reason when this date is the target."""
-        reasons = (self.verdict if self.wants_screen_as_target else PackedMap()).read(window)
+        reasons = (self.verdict if self.wants_screen_as_target else PackedMap()).read(window, layer)
         if self.mask and self.mask_is_partial and reasons.any():
             return reasons * ~Mask(self.mask, self.mask_coding).read(window)[1].any(axis=0)
         return reasons
@@ -168,6 +170,26 @@ class Date:
         reasons = self.layer.read(window)[0][0] if self.layer else None
         # A layer that is blank throughout was never filled in. If the ground is missing too, the bands say so.
         return None if reasons is None or (reasons == Reason.NODATA.value).all() else reasons
+
+    @property
+    def screens_without_mask(self) -> bool:
+        """Whether the screen is blind to what the mask covers. It isn't if that is used when the date helps another."""
+        return not (self.wants_screen_as_history and self.mask_scope is MaskScope.TARGET)
+
+    def sky(self, window: Window) -> Sky:
+        cells = Cells(window, self.verdict.cell)
+        return Sky(self.verdict.cells(cells.window), cells)
+
+    def corrected(self, window: Window) -> Image:
+        """The spectral bands, with the thin cloud and shadow taken out that the screen sees through."""
+        outer = window.grown(2 * self.verdict.cell).clipped(self.scene.grid.window).joined(window)
+        hidden, spoilt = self.verdict.cells(cells_under(outer, self.verdict.cell), 2)
+        if np.array_equal(hidden, spoilt):
+            return self.image(window)
+        image, masked = self.image(outer), self.masked(outer) if self.screens_without_mask else None
+        thin = self.verdict.read(outer, Layer.SPOILT) != self.verdict.read(outer)
+        values = self.sky(outer).corrected(image if masked is None else image.hiding(masked), thin).values
+        return Image(values, image.known, image.roles).crop(*window.within(outer))
 
     def blank(self, image: Image) -> np.ndarray:
         """The pixels that hold no data. A product's swath ends raggedly, band by band, so there most bands will do."""
@@ -179,7 +201,7 @@ class Date:
         """The date as a history: its clouds and what its mask covers are hidden. The arrays may not be written to."""
         if self.held and window.clipped(self.held[0]) == window:
             return self.held[1].crop(*window.within(self.held[0]))
-        image = self.image(window)
+        image = self.corrected(window)
         if self.scene.nodata_is_outside:
             image = image.hiding(self.blank(image))
         if self.mask_scope is not MaskScope.TARGET and (masked := self.masked(window)) is not None:

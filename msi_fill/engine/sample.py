@@ -76,7 +76,7 @@ def survey(series: Prepared, selection: Selection, executor: Executor) -> tuple[
 def _survey_window(series: Prepared, selection: Selection, window: Window) -> Piece:
     date, area = series.dates[selection.date], series.request.area
     cell = cell_size(area)
-    image = date.image(window)
+    image = date.corrected(window) if date.wants_screen_as_target else date.image(window)
     guides = tuple(guide.image(series, window) for guide in selection.guides)
     blanks = [date.blank(image), *(~guide.glimpsed for guide in guides)]
     image = image.hiding(blanks[0])

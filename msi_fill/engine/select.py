@@ -16,6 +16,7 @@ from msi_fill.core.series import Target, days_between
 from msi_fill.engine.executor import Executor
 from msi_fill.engine.prepare import Date, probe_windows
 from msi_fill.engine.request import Request
+from msi_fill.engine.screen import is_flagged
 
 MOST_GUIDES = 8
 MOST_IN_SERIES, SERIES_ENTRIES = 24, 30e6  # a small scene has more guides, while they hold no more entries than this
@@ -136,6 +137,8 @@ def _probe(series: Prepared, index: int, window: Window) -> Image:
 
 def _has_gaps(series: Prepared, index: int) -> bool:
     area = series.request.area
+    if is_flagged(series.dates[index], area):
+        return True
     windows = [] if probe_windows(area) == [area] else area.tiles(series.request.side)
     return not all(_probe(series, index, window).seen.all() for window in windows)
 

@@ -1,0 +1,119 @@
+"""The cloud screen and the correction on arrays, with the real detector and network."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from msi_fill.clouds import correct, detector, screen
+from msi_fill.clouds.cells import Cells, cell_size
+from msi_fill.clouds.correct import Layer, Sky
+from msi_fill.core.grid import Window
+from msi_fill.core.patch import Image, Reason
+from msi_fill.demo import landscape
+
+ROLES = (
+    *detector.BANDS[:3],
+    "rededge1",
+    "rededge2",
+    "rededge3",
+    "nir",
+    "nir08",
+    "nir09",
+    "cirrus",
+    *detector.BANDS[4:],
+)
+ROLES = ("coastal", *ROLES)
+CELLS = Cells(Window(0, 0, 144, 144), 3)
+
+
+def image(numbers, roles=ROLES):
+    return Image(numbers.astype(np.float32) / 10_000, np.ones(numbers.shape, bool), roles)
+
+
+def view(numbers, days=np.nan):
+    return replace(screen.view(image(numbers), None, CELLS, 30, None, detect=True), days=days)
+
+
+@pytest.fixture(scope="module")
+def made():
+    return landscape(144)
+
+
+@pytest.fixture(scope="module")
+def views(made):
+    return view(made.scene), view(made.history)
+
+
+@pytest.fixture(scope="module")
+def verdict(views):
+    return screen.judge(views[0], [views[1]])
+
+
+@pytest.mark.parametrize(("metres", "pixels"), [(3, 10), (9.4, 3), (10, 3), (15, 2), (20, 1), (30, 1), (500, 1)])
+def test_cells_are_about_30_metres(metres, pixels):
+    assert cell_size(metres) == pixels
+
+
+def test_cells_are_counted_from_the_scenes_corner():
+    values = np.random.default_rng(0).random((30, 30), np.float32)
+    whole, part = Cells(Window(0, 0, 30, 30), 3), Cells(Window(4, 8, 25, 29), 3)
+    smooth = part.enlarged(part.mean(values[4:25, 8:29]))
+    assert part.window == Window(1, 2, 9, 10)
+    np.testing.assert_allclose(smooth[6:-6, 6:-6], whole.enlarged(whole.mean(values))[10:19, 14:23], atol=1e-6)
+
+
+def test_unknown_pixels_never_enter_a_cells_mean():
+    known = np.indices((12, 12))[1] < 4
+    (mean,) = Cells(Window(0, 0, 12, 12), 3).known_means([np.where(known, 0.25, 9).astype(np.float32)], [known])
+    np.testing.assert_allclose(mean, 0.25, rtol=1e-5)
+
+
+def test_the_narrow_near_infrared_stands_in_and_three_bands_are_too_few():
+    assert detector.usable_bands(("red", "green", "blue", "nir08", "swir16")) == [2, 1, 0, 3, 4]
+    assert detector.usable_bands(("red", "green", "blue", "swir16")) == []
+
+
+def test_a_clear_date_stores_nothing_even_beside_a_cloudy_one(views):
+    assert not screen.judge(views[1], [views[0]]).any()
+
+
+def test_clouds_are_told_from_shadows(made, verdict):
+    brighter = CELLS.mean(made.scene[3] / made.truth[3])
+    assert (verdict[Layer.SPOILT][brighter > 2] == Reason.CLOUD).mean() > 0.95
+    assert (verdict[Layer.SPOILT][brighter < 0.7] == Reason.SHADOW).mean() > 0.95
+
+
+def test_the_same_overpass_is_no_reference(made, views, verdict):
+    level_2 = view((1.1 * made.scene - np.linspace(900, 0, 13)[:, None, None]).clip(1))
+    assert screen.same_overpass(views[0], level_2)
+    assert screen.same_overpass(views[0], replace(views[1], days=0))
+    assert not screen.same_overpass(views[0], views[1])
+    assert (screen.judge(views[0], [level_2, views[1]]) == verdict).all()
+
+
+def test_a_cloudy_reference_gives_way_to_a_clear_one(made, views, verdict):
+    overcast = view(np.flip(made.scene, axis=(1, 2)).clip(4000), days=-5)
+    found = screen.judge(views[0], [overcast, replace(views[1], days=-20)])
+    assert (found[Layer.SPOILT] == verdict[Layer.SPOILT]).mean() > 0.97
+
+
+def test_a_quality_layer_alone_hides_what_it_flags(made):
+    layer = np.where(made.mask, np.uint8(Reason.CLOUD), np.uint8(0))
+    found = screen.judge(screen.view(image(made.scene[1:4], ROLES[1:4]), layer, CELLS, 30, None, detect=True), [])
+    assert ((found[Layer.HIDDEN] > 0) == (CELLS.mean(made.mask) > 0)).all()
+
+
+def test_every_band_is_corrected_and_only_where_asked(made, verdict):
+    where = verdict[Layer.SPOILT].repeat(3, axis=0).repeat(3, axis=1) > 0
+    scene, truth = image(made.scene), image(made.truth).values
+    corrected = Sky(verdict, CELLS).corrected(scene, where, [image(made.history)]).values
+    before, after = (np.abs(values - truth)[:, where].mean(axis=1) for values in (scene.values, corrected))
+    assert (after < 0.4 * before).all()
+    assert (corrected == scene.values)[:, ~where].all()
+
+
+def test_the_surer_estimate_counts_for_more_unless_the_scene_shows_a_change():
+    seen, error = np.array([[0.2, 0.2, 0.2, 0.05]]), np.full(4, 0.02)
+    weight = correct.fill_weight(seen, error, np.full((1, 4), 0.2), np.array([0.005, 0.08, np.nan, 0.005]))
+    np.testing.assert_allclose(weight, [0.92, 0.04, 1, 0.02], atol=0.03)

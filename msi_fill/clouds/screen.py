@@ -91,7 +91,7 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
     if flagged.any():
         transparency = found.transparency[0]
         # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
-        rim = grow(flagged & referenced & (date.values[0] - found.ground[0] > OPAQUE), 1) & date.known
+        rim = grow(flagged & (date.values[0] - found.ground[0] > OPAQUE), 1) & date.known
         flagged |= rim
         hidden = (transparency < CLEAR_ENOUGH) | rim | (not date.can_correct)
         layers[Layer.SPOILT] = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
@@ -130,7 +130,7 @@ def _chances(date: View, found: network.Prediction, referenced: np.ndarray) -> t
     if not referenced.all():
         cloud, shadow = date.doubt
         alone = special.logit((cloud + shadow).clip(1e-3, 1 - 1e-3)) + ALONE_WEIGHT * (logit - ALONE_LOGIT)
-        logit = np.where(referenced, logit, alone)
+        logit = np.where(referenced, logit, np.maximum(alone, logit) if referenced.any() else alone)
         is_shadow = np.where(referenced | (cloud + shadow < 0.2), is_shadow, shadow > cloud)
     return special.expit(logit), is_shadow
 

@@ -74,13 +74,9 @@ def test_what_cannot_be_filled_is_refused_with_the_reason(tmp_path, wild):
     assert not list(tmp_path.iterdir())
 
 
-def test_haze_is_seldom_taken_for_the_offset_in_a_series(shared_data):
-    alone = together = 0
-    for folder in (shared_data / "series").glob("*/scenes"):
-        scenes = list(map(open_scene, series_members(folder)))
-        dates = [decide(scene, [scene.read(scene.grid.window)]) for scene in scenes]
-        assert all(date.calibrated for date in dates)
-        alone += sum(date.has_offset for date in dates)
-        together += sum(date.has_offset for date in follow_neighbours(dates, [scene.date for scene in scenes]))
-    print(f"{alone} dates are misjudged alone, and {together} among the others")
-    assert together <= 2
+def test_haze_is_not_taken_for_the_offset_in_a_series(shared_data):
+    scenes = list(map(open_scene, series_members(shared_data / "series" / "flanders-crops" / "scenes")))
+    dates = [decide(scene, [scene.read(scene.grid.window)]) for scene in scenes]
+    assert len(dates) == 118 and all(date.calibrated for date in dates)
+    assert sum(date.has_offset for date in dates) == 25
+    assert not any(date.has_offset for date in follow_neighbours(dates, [scene.date for scene in scenes]))

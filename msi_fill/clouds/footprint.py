@@ -26,12 +26,6 @@ def reaching_border(cells: np.ndarray) -> np.ndarray:
     return joined(cells, border)
 
 
-def outside(empty: Sequence[np.ndarray], nodata_is_outside: bool) -> np.ndarray:
-    own, border = empty[0], np.pad(np.zeros(np.subtract(empty[0].shape, 2).clip(0), bool), 1, constant_values=True)
-    shared = np.logical_and.reduce(empty) & (len(empty) > 1)
-    return own if nodata_is_outside else joined(shared, border[: len(own), : own.shape[1]]) | beyond_swath(own)
-
-
 def shared_shore(unseen: np.ndarray, blanks: Sequence[np.ndarray]) -> np.ndarray:
     """Two counts: the pixels beside what no date sees, and those of them that the scene and another date both see."""
     shore = grow(unseen, 1) & ~unseen

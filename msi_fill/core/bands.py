@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from msi_fill.errors import UsageError
 
@@ -74,16 +75,19 @@ class Band:
         return bool(_RADAR.search(words_of(self.name)))
 
 
+@lru_cache(1024)
 def words_of(name: str) -> str:
     """`name` in lower case, its words joined by underscores, less a trailing resolution or format."""
     return re.sub(r"(_\d+m|_jp2)+$", "", "_".join(re.findall(r"[a-z0-9]+", name.lower())))
 
 
+@lru_cache(1024)
 def number_of(name: str) -> str | None:
     found = _NUMBER.findall(words_of(name))
     return found[-1] if found else None
 
 
+@lru_cache(1024)
 def _word(name: str) -> str:
     """The key of _WORDS that the name spells out, or its last words (s2_red), or its first (red_median)."""
     words = words_of(name).split("_")
@@ -124,6 +128,7 @@ def identify(layers: Sequence[Band | str], sensor: str = "msi") -> tuple[Band, .
     )
 
 
+@lru_cache(1024)
 def is_ancillary(name: str) -> bool:
     """In cloud_free_B04 the band's own name comes last, and wins."""
     return bool(_FLAGS.fullmatch(words_of(name)) or _ANCILLARY.search(words_of(name_in(name) or name)))

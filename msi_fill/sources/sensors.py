@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -103,6 +104,7 @@ PRODUCTS = {  # the first that matches counts
 }
 
 
+@lru_cache(1024)
 def product_named(text: str) -> str | None:
     """The key in PRODUCTS of the product whose whole identifier is in `text`."""
     for name, product in PRODUCTS.items():

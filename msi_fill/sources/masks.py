@@ -365,11 +365,3 @@ def _meanings(coding: Coding) -> np.ndarray:
 
     rules = {Reason.NODATA: coding.nodata, Reason.CLOUD: coding.cloud, Reason.SHADOW: coding.shadow}
     return np.select(list(map(marks, rules.values())), list(rules)).astype(np.uint8)
-
-
-QUALITY_KINDS = ("scl", "qa_pixel", "qa60")
-Kind = str
-
-
-def reasons(block: Block, kind: str) -> np.ndarray:
-    return _reasons(block, CODINGS[kind.replace("_", "-")], None)[0]

@@ -364,9 +364,7 @@ def decide(scene: Scene, probes: Sequence[Block], offset: Any = None, scale: Any
     if not found.has_offset and min(found.darkest.values()) < 2000:
         return found
     otherwise = choose(scene, samples, 0 if found.has_offset else BASELINE_OFFSET * DN, scale)
-    how = "no offset" if found.has_offset else "less a +1000 offset"
-    note = re.sub(r"offset \S+ as given", f"{how}, as on the other dates (if not so: --offset)", otherwise.note)
-    return replace(found, otherwise=replace(otherwise, note=note))
+    return replace(found, otherwise=otherwise)
 
 
 def _samples(scene: Scene, probes: Sequence[Block], optical: Sequence[int]) -> list[np.ndarray]:
@@ -414,11 +412,18 @@ def follow_neighbours(dates: Sequence[Radiometry], times: Sequence[np.datetime64
     settled = list(dates)
     for index in set(guessed) - set(sure):
         votes = [dates[other].has_offset for other in nearest(index, sure, 3)]
-        if (otherwise := dates[index].otherwise) and sum(vote == otherwise.has_offset for vote in votes) > len(
-            votes
-        ) / 2:
-            settled[index] = otherwise
+        if dates[index].otherwise and 2 * sum(votes) != len(votes):
+            settled[index] = _following(dates[index], 2 * sum(votes) > len(votes))
     return settled
+
+
+def _following(date: Radiometry, has_offset: bool) -> Radiometry:
+    chosen = date.otherwise if date.otherwise and date.has_offset != has_offset else date
+    how = "less a +1000 offset" if has_offset else "no offset"
+    note = re.sub(
+        r", (no offset|less|offset)[^;]*", f", {how}, as on the other dates (if not so: --offset)", chosen.note
+    )
+    return replace(chosen, note=note, otherwise=None)
 
 
 def _unless_hazy(date: Radiometry, plain: Sequence[Radiometry]) -> Radiometry:
@@ -433,4 +438,4 @@ def _unless_hazy(date: Radiometry, plain: Sequence[Radiometry]) -> Radiometry:
         abs(blue - each.darkest.get("blue", blue)) < 400 and date.contrast > 0.4 * min(each.contrast, 3000)
         for each in plain
     )
-    return date if any(is_like) else date.otherwise
+    return date if any(is_like) else _following(date, False)

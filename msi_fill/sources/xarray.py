@@ -43,7 +43,8 @@ def open_cube(path: str, name: str, is_mask: bool) -> list[Scene]:
     units = [array.attrs.get("units") for array in layout.arrays for _ in range(layout.depth(array))]
     scenes = []
     for index, stack in enumerate(layout.stacks()):
-        image = [place for place, band in enumerate(naming.identify(stack.bands)) if band.spectral and not is_mask]
+        identified = naming.identify(stack.bands)
+        image = [place for place, band in enumerate(identified) if band.spectral and not is_mask]
         scene = stack.typed_by(image or range(len(stack.bands)))
         described = [BandMetadata(b.name, *b.scaling, unit) for b, unit in zip(stack.bands, units, strict=True)]
         scene = replace(scene, files=files, metadata=Metadata(tuple(described), {None: tags}))
@@ -51,8 +52,14 @@ def open_cube(path: str, name: str, is_mask: bool) -> list[Scene]:
             day, time = (layout.times[index].astype(unit) for unit in ("M8[D]", "M8[s]"))
             scene = replace(scene, date=day if day == time else time)
         # As in a product, layers that the bands' type can't hold are left out.
-        kept = [place for place, dtype in enumerate(stack.dtypes) if np.can_cast(dtype, scene.dtype)]
+        kept = [
+            place
+            for place, dtype in enumerate(stack.dtypes)
+            if np.can_cast(dtype, scene.dtype) or identified[place].role == "scl"
+        ]
         whole = replace(scene, pixels=_Reporting(scene.pixels, name))
+        if left := [band.name for place, band in enumerate(stack.bands) if place not in kept]:
+            whole = whole.noting(f"{', '.join(left)} is not written, as the bands' type can't hold it")
         scenes.append(whole if len(kept) == len(stack.bands) else replace(only(whole, *kept), layer=scene.layer))
     if not scenes:
         raise InputError(f"{name} has no dates")

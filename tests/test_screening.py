@@ -117,3 +117,10 @@ def test_the_surer_estimate_counts_for_more_unless_the_scene_shows_a_change():
     seen, error = np.array([[0.2, 0.2, 0.2, 0.05]]), np.full(4, 0.02)
     weight = correct.fill_weight(seen, error, np.full((1, 4), 0.2), np.array([0.005, 0.08, np.nan, 0.005]))
     np.testing.assert_allclose(weight, [0.92, 0.04, 1, 0.02], atol=0.03)
+
+
+def test_a_date_and_its_reference_may_both_have_a_quality_layer(made, views):
+    layer = np.uint8(Reason.CLOUD) * (CELLS.mean(made.mask) > 0)
+    found = screen.judge(replace(views[0], layer=layer), [replace(views[1], layer=0 * layer)])
+    assert (found[Layer.SPOILT] > 0)[CELLS.mean(made.mask) == 1].mean() > 0.95
+    assert (found[Layer.SPOILT] > 0)[layer == 0].mean() < 0.2

@@ -41,9 +41,8 @@ class View:
         chances = self.chances.astype(np.float32)
         if self.layer is None:
             return chances
-        return np.maximum(
-            chances, np.float32(0.6) * [self.layer == Reason.CLOUD, self.layer == Reason.SHADOW], dtype=np.float32
-        )
+        flags = np.stack([self.layer == Reason.CLOUD.value, self.layer == Reason.SHADOW.value])
+        return np.maximum(chances, np.float32(0.6) * flags)
 
 
 def view(image: Image, layer: np.ndarray | None, cells: Cells, metres: float, level: str | None, detect: bool) -> View:

@@ -20,6 +20,7 @@ from threadpoolctl import ThreadpoolController
 from msi_fill.errors import MsiFillError, UsageError
 from msi_fill.options import Options
 from msi_fill.progress import track
+from msi_fill.sources.remote import stop_waiting_on
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,8 +38,8 @@ class Executor:
     def __init__(self, workers: int | None = None, quiet: bool = True) -> None:
         self.workers, self.quiet = workers or min(CORES, MOST_WORKERS), quiet
         self.writer_threads = max(1, min(self.workers, CORES) // 2)  # compressing is under half the work
-        self._threads = ThreadPoolExecutor(self.workers, "msi-fill")
         self._closed = threading.Event()
+        self._threads = ThreadPoolExecutor(self.workers, "msi-fill", stop_waiting_on, (self._closed,))
         self._local = threading.local()
         self._exit = ExitStack()
 
@@ -84,7 +85,12 @@ class Executor:
         if at_once <= 1:
             yield from map(function, targets)
             return
-        threads = ThreadPoolExecutor(at_once, initializer=setattr, initargs=(self._local, "side_by_side", True))
+
+        def enter() -> None:
+            self._local.side_by_side = True
+            stop_waiting_on(self._closed)
+
+        threads = ThreadPoolExecutor(at_once, initializer=enter)
         try:
             yield from threads.map(function, targets)
         except BaseException:

@@ -24,6 +24,7 @@ from msi_fill.errors import InputError, MsiFillError
 from msi_fill.options import Options
 from msi_fill.progress import say
 from msi_fill.sources import open_scene
+from msi_fill.sources.infer import keep_own_names
 
 HELD_BYTES = 600e6  # a series this small is decoded once, and kept in memory
 WORTH_A_NOTICE = 60  # seconds
@@ -52,6 +53,8 @@ class Screened(Checked):
 
 
 def check_series(series: Series, options: Options) -> Checked:
+    named = zip(series.acquisitions, keep_own_names([each.scene for each in series.acquisitions]), strict=True)
+    series = replace(series, acquisitions=[replace(each, scene=scene) for each, scene in named])
     if options.resamples:
         resample.check(series, options)
     if series.is_cube and all(acquisition.scene.date is not None for acquisition in series.acquisitions):

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from msi_fill.core.bands import Band
 from msi_fill.core.grid import Window
 from msi_fill.core.scene import Block, Pixels, Scene
 from msi_fill.core.series import Acquisition, Series, Target, helpers
@@ -18,6 +17,7 @@ from msi_fill.errors import InputError, MsiFillError, TooCloudyError, UsageError
 from msi_fill.options import Options
 from msi_fill.sources.align import GridMap, resample
 from msi_fill.sources.layers import empty_value
+from msi_fill.sources.masks import DECODED
 
 OVERPASS = np.timedelta64(5, "m")  # neighbouring tiles are seconds apart, and the next satellite ten minutes or more
 LEAST_GROUND = 0.02  # the clear share of a date that shows ground
@@ -152,8 +152,9 @@ def _merged(request: Request, parts: Sequence[Date], template: Date) -> Date:
         return first
     pixels, mask = _Mosaic(tuple(parts), template), first.mask
     scene = replace(template.scene, name=first.name, date=first.scene.date, pixels=pixels, notes=())
+    scene = replace(scene, layer=first.scene.layer if len(parts) == 1 else None)
     if len(parts) > 1 and any(part.mask for part in parts):
-        mask = Scene(first.name, scene.grid, (Band("mask"),), np.dtype("uint8"), None, _MosaicMask(pixels))
+        mask = Scene(first.name, scene.grid, (DECODED,), np.dtype("uint8"), None, _MosaicMask(pixels))
     date = prepare(request, Acquisition(scene, mask, first.mask_scope), True, True)
     notes = [note for part in parts for note in part.notes]
     notes += [f"merged with {part.name}, of the same overpass" for part in parts[1:]]

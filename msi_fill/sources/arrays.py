@@ -25,7 +25,7 @@ from msi_fill.sources.masks import named_coding
 
 CHUNK = 1024
 EDGE = 96  # pixels of a chunk that a neighbouring window's halo may reach
-KEPT_CHUNKS, KEPT_EDGES = 128 << 20, 256 << 20  # bytes, for each array
+KEPT_CHUNKS, KEPT_EDGES = 128 << 20, 256 << 20  # bytes, which the variables of one Dataset share
 
 
 def is_lazy(array: Any) -> bool:
@@ -119,11 +119,11 @@ def as_array(part: Any) -> Any:
     return part.chunks.array[part.date] if isinstance(part, ChunkedDate) else part
 
 
-def dates_of(cube: Any) -> list[Any]:
+def dates_of(cube: Any, sharing: int = 1) -> list[Any]:
     """Each date of a (time, band, y, x) array. Those of a Dask array share its chunks, so that none loads them anew."""
     if not is_lazy(cube):
         return list(cube)
-    chunks = _Chunks(cube, uuid.uuid4().hex)
+    chunks = _Chunks(cube, uuid.uuid4().hex, sharing)
     return [ChunkedDate(chunks, date) for date in range(len(cube))]
 
 
@@ -156,7 +156,8 @@ class _Chunks:
     halo touches eight more chunks, so their edges are kept for longer than their middles.
     """
 
-    def __init__(self, array: Any, token: str) -> None:
+    def __init__(self, array: Any, token: str, sharing: int) -> None:
+        self._sharing = sharing
         self.array, self._token = array, token
         self._starts = [np.cumsum([0, *sizes]).tolist() for sizes in array.chunks]
         self._on_cluster = is_on_cluster(array)
@@ -164,12 +165,12 @@ class _Chunks:
         dates, _, rows, columns = array.chunksize
         wide = array.shape[3] if rows > 1.5 * CHUNK else min(2 * max(columns, CHUNK), array.shape[3])
         needed = dates * array.shape[1] * max(rows, min(CHUNK, array.shape[2])) * wide * array.dtype.itemsize
-        self._whole, self._edges = _Recent(max(KEPT_CHUNKS, 2 * needed)), _Recent(KEPT_EDGES)
+        self._whole, self._edges = _Recent(max(KEPT_CHUNKS // sharing, 2 * needed)), _Recent(KEPT_EDGES // sharing)
         self._loading: dict[tuple[int, ...], threading.Lock] = {}
         _alive[token] = self
 
     def __reduce__(self) -> tuple:
-        return _revive, (self.array, self._token)
+        return _revive, (self.array, self._token, self._sharing)
 
     def read(self, key: Sequence[slice]) -> np.ndarray:
         result = np.empty([part.stop - part.start for part in key], self.array.dtype)
@@ -221,9 +222,9 @@ class _Chunks:
 _alive: weakref.WeakValueDictionary[str, _Chunks] = weakref.WeakValueDictionary()
 
 
-def _revive(array: Any, token: str) -> _Chunks:
+def _revive(array: Any, token: str, sharing: int) -> _Chunks:
     """A worker's tasks share one."""
-    return _alive.get(token) or _Chunks(array, token)
+    return _alive.get(token) or _Chunks(array, token, sharing)
 
 
 class _Recent:

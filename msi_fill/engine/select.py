@@ -19,7 +19,7 @@ from msi_fill.engine.request import Request
 from msi_fill.engine.screen import is_flagged
 
 MOST_GUIDES = 8
-MOST_IN_SERIES, SERIES_ENTRIES = 24, 30e6  # a small scene has more guides, while they hold no more entries than this
+MOST_IN_SERIES, SERIES_ENTRIES = 16, 30e6  # a small scene has more guides, while they hold no more entries than this
 CANDIDATES = 16  # in an undated cube, the nearest dates that are compared
 POINTS = 1000  # at which a date is profiled
 NEAR, FAR = 4, 64  # pixels by which a history is shifted on slight evidence, and on strong

@@ -161,8 +161,5 @@ def _similarities(holdout: Holdout, bands: np.ndarray, paste: np.ndarray) -> np.
     truth = np.where(scene.known[bands], scene.values[bands], values)
     depth = np.zeros(holdout.hidden.shape, np.float32)
     depth[holdout.hidden] = holdout.hidden_features.depth
-    scores = [
-        ssim_map(image, truth)
-        for image in (np.where(hidden, values, truth), paste[:, *square])
-    ]
+    scores = [ssim_map(image, truth) for image in (np.where(hidden, values, truth), paste[:, *square])]
     return np.stack([depth[square], *scores])[:, hidden]

@@ -32,5 +32,4 @@ class Internal(Method):
             raise UsageError("internal.steps, internal.width and internal.rate must be above 0")
 
     def learn(self, sample: Sample, context: Context) -> Learned:
-        widths = (self.width, max(2 * self.width // 3, 1))
-        return model.learn(sample, partial(network.train, widths=widths, steps=self.steps, rate=self.rate), context)
+        return model.learn(sample, partial(network.train, width=self.width, steps=self.steps, rate=self.rate), context)

@@ -15,7 +15,7 @@ from msi_fill.methods.regression.spread import Links
 TILE, MARGIN = 128, 8  # features are made tile by tile, which skips clear ground
 BATCH = 2048  # pixels at a time, to stay in the cache
 MOST_VALUES = 48  # more channels than this give way to their principal components
-DETAILS, EDGED = 16, 4  # principal components whose detail is a feature, and whose edges stop the spreading
+EDGED = 4  # principal components whose edges stop the spreading
 AROUND = [(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1) if row or column]
 DARK = 0.03  # added before a logarithm
 EMPHASIS = {"tone": 1.0, "value": 0.3, "fine": 0.5, "broad": 0.5, "neighbour": 0.4}
@@ -25,17 +25,23 @@ EMPHASIS = {"tone": 1.0, "value": 0.3, "fine": 0.5, "broad": 0.5, "neighbour": 0
 class Tuning:
     """What differs between predicting from a few dates, from a series, and from some of the pixel's own bands."""
 
-    tones: int  # principal components of the logarithms
-    neighboured: int  # principal components whose eight neighbours are features
-    noise: float  # added to a network's inputs in training
-    discount: float  # the share of a square's mean error that a network is forgiven
+    tones: int = 12  # principal components of the logarithms
+    details: int = 16  # principal components whose detail is a feature
+    neighboured: int = 4  # and whose eight neighbours are
     baseline: bool = False  # the first guide is an estimate of the scene, and the predictors correct it
+    shared: float = 0.02  # the ridge's weight on what a square's pixels have in common, against 1 on how they differ
+    discount: float = 0.8  # the share of a square's mean error that a network is forgiven
+    noise: float = 0.05  # added to a network's inputs in training
+    network_inputs: int | None = None  # None for all the features
+    network_size: float = 1.0  # a factor on its width and its steps, by which its learning rate is divided
 
 
-FROM_OTHER_DATES = Tuning(tones=12, neighboured=4, noise=0.05, discount=0.8)
-FROM_SERIES = Tuning(tones=16, neighboured=4, noise=0.05, discount=0.8, baseline=True)
+FROM_OTHER_DATES = Tuning()
+FROM_SERIES = Tuning(
+    tones=16, details=28, neighboured=6, baseline=True, shared=0.07, discount=0.7, network_inputs=64, network_size=0.5
+)
 # Own bands show the day's haze and harvests, so finer and wider patterns in them can be believed.
-FROM_OWN_BANDS = Tuning(tones=16, neighboured=8, noise=0.015, discount=0.6)
+FROM_OWN_BANDS = Tuning(tones=16, neighboured=8, discount=0.6, noise=0.015)
 
 
 class Batch(NamedTuple):
@@ -68,7 +74,7 @@ class Features:
         mean, ranks = values.mean(axis=1), np.repeat(np.arange(len(sizes)), sizes)
         values = values - mean[:, None]
         covariance, slope = (values @ values.T).astype(float), 1 / (np.abs(mean) + DARK)
-        axes = _principal(covariance, ranks, MOST_VALUES if len(mean) > MOST_VALUES else DETAILS)
+        axes = _principal(covariance, ranks, MOST_VALUES if len(mean) > MOST_VALUES else tuning.details)
         tone_axes = _principal(covariance * np.outer(slope, slope), ranks, tuning.tones)
         raw = Features(tuning, sizes[0] * tuning.baseline, axes, tone_axes, nothing, nothing, nothing, 1.0)
         tables, steps = [], []
@@ -89,11 +95,17 @@ class Features:
     @cached_property
     def kinds(self) -> dict[str, slice]:
         """Where each kind of feature lies among them."""
-        details = min(len(self.axes), DETAILS)
+        details = min(len(self.axes), self.tuning.details)
         sizes = {"tone": len(self.tone_axes), "value": min(self.axes.shape[1], MOST_VALUES)}
         sizes |= {"fine": details, "broad": details, "neighbour": len(AROUND) * min(details, self.tuning.neighboured)}
         ends = np.cumsum(list(sizes.values())).tolist()
         return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+
+    @cached_property
+    def leading(self) -> np.ndarray | slice:
+        """The features that networks take."""
+        most = self.tuning.network_inputs
+        return slice(None) if most is None else np.sort(np.argsort(-self.emphasis, kind="stable")[:most])
 
     def batches(self, layers: np.ndarray, wanted: np.ndarray, links: Links) -> Iterator[Batch]:
         """Scaled features of the wanted pixels. Around them, `links` is weakened where the guides have edges."""
@@ -139,7 +151,7 @@ class Features:
         components = (self.axes @ _flat(values)).reshape(-1, *outer.shape)
         logarithms = np.maximum(_flat(values), np.zeros(values[0].size, np.float32))
         logarithms += np.float32(DARK)
-        details = components[:DETAILS]
+        details = components[: self.tuning.details]
         return {
             "guides": values,
             "tone": (self.tone_axes @ np.log(logarithms, out=logarithms)).reshape(-1, *outer.shape),
@@ -178,7 +190,7 @@ def _blurred(layers: np.ndarray, size: int, sigma: float) -> np.ndarray:
 def _principal(covariance: np.ndarray, ranks: np.ndarray, count: int) -> np.ndarray:
     """Axes in which a guide counts by its rank, not its contrast: a snowy date would drown the others."""
     variance = np.bincount(ranks, covariance.diagonal()) + 1e-12
-    weight = np.sqrt(variance[0] / variance[ranks] / (1 + ranks))
+    weight = np.sqrt(variance[0] / variance[ranks]) / (1 + ranks)
     axes = np.linalg.eigh(covariance * np.outer(weight, weight))[1][:, ::-1][:, :count]
     return (weight * axes.T).astype(np.float32)
 

@@ -14,7 +14,7 @@ SAMPLE = 12_000  # pixels that are enough for a covariance
 LEAST_GAIN = 0.1  # of the squared error on unseen ground, for a further guide to predict
 BLOCK, FOLDS = 24, 4
 PENALTY = 2e-3
-MOST_DATES, MOST_CHANNELS = 12, 112  # of a series, that predict beside its temporal estimate
+MOST_DATES, MOST_CHANNELS = 10, 112  # of a series, that predict beside its temporal estimate
 FEWEST_SHARED = 50  # sampled pixels
 
 
@@ -124,7 +124,7 @@ class SeriesGuides:
         gap = ~clear if np.count_nonzero(~clear) >= 8 else clear
         seen = [sampled([patch.guides[index].seen for patch in patches]) for index in range(len(patches[0].guides))]
         worth = temporal.relevance(len(seen)) * [
-            (own[clear].mean() * own[gap].mean()) ** 2 if clear.any() else 0 for own in seen
+            own[clear].mean() * own[gap].mean() if clear.any() else 0 for own in seen
         ]
         ranked = [index for index in np.argsort(-worth, kind="stable") if worth[index] > 0.02 * worth.max()]
         table, chosen, regressions = sampled(estimates), list[int](), []

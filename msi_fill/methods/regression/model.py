@@ -16,6 +16,7 @@ from msi_fill.methods.regression.predictor import Prediction, Predictor, Trainer
 from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 
 FEWEST_COMPLETE = 200  # pixels that have all their bands
+SMALL_GAPS = 0.03  # the share of a series' date below which its gaps aren't worth training networks
 FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
 LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried, and the square that each gives
 LEFT_OUT_FROM = 12  # dates that estimate each of those
@@ -108,6 +109,7 @@ def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
         guides: FewGuides | SeriesGuides
         if temporal and len(temporal.dates) >= FEWEST_FOR_SERIES and not own:
             (guides, layers), tuning = SeriesGuides.fit(views, temporal), FROM_SERIES
+            trainer = trainer if sample.depths.sum() > SMALL_GAPS * np.prod(sample.overview.window.shape) else None
             used |= set(temporal.contributing()) if needed else set()
         else:
             guides, tuning = FewGuides.fit(views, own), FROM_OWN_BANDS if own else FROM_OTHER_DATES

@@ -20,7 +20,7 @@ Trainer = Callable[[Examples, np.ndarray, Tuning, np.ndarray, np.random.Generato
 Prediction = tuple[np.ndarray, ErrorFeatures]  # (band, y, x) values, of which only the gaps' mean something
 
 EDGE = 2  # pixels of clear ground beside a gap that are predicted, for their residual
-MOMENTUM = 0.9  # how far the residual's slope at the edge carries on
+MOMENTUM = 0.6  # how far the residual's slope at the edge carries on
 RIDGE_SHARES = (1.0, 0.6)  # networks differ in how much of the ridge they build on, so their errors do
 FEWEST_TO_TRAIN = 400
 # The shares that count: of the networks' correction, of the drift, and of the spread residual at each depth.
@@ -50,7 +50,7 @@ class Predictor:
         values += self.residuals.mean[:, None]
         if not self.networks:
             return values, {}
-        inputs = inputs.T.clip(-LIMIT, LIMIT)
+        inputs = inputs[self.features.leading].T.clip(-LIMIT, LIMIT)
         outputs = sum(activations(network, inputs)[-1] for network in self.networks).T / len(self.networks)
         values += CORRECTION * outputs[:-1]
         return values, {"expected error": outputs[-1].copy()}
@@ -151,7 +151,7 @@ def fit(
     features = Features.fit(layers, guides.sizes, tuning)
     examples = Examples.gather(sample.patches, layers, features)
     folds = [examples.without(hidden) for hidden in sample.folds]
-    ridge, *ridges = fit_ridges(examples, folds, features.emphasis)
+    ridge, *ridges = fit_ridges(examples, folds, tuning)
     rows = _thinned(examples.usable)
     targets, centre = examples.targets[rows], examples.inputs[rows].mean(axis=0)
     mean, low, high = targets.mean(axis=0), targets.min(axis=0), targets.max(axis=0)
@@ -160,6 +160,10 @@ def fit(
     seen, overview = sample.overview.scene.seen & (sample.overview.guided | (not sample.overview.guides)), []
     if max(sample.overview.window.shape) > 2 * FINEST:
         overview = list(features.batches(guides.layers(sample.overview, sample.cell), seen, Links.even(seen.shape)))
+
+    seen_by_networks = (
+        replace(examples, inputs=np.ascontiguousarray(examples.inputs[:, features.leading])) if train else examples
+    )
 
     def predictor(
         weights: np.ndarray, networks: tuple[Network, ...], usable: np.ndarray, hidden: Sequence
@@ -178,7 +182,7 @@ def fit(
         if train:
             share = RIDGE_SHARES[fold % len(RIDGE_SHARES)]
             left = examples.targets - (examples.inputs @ (share * weights) + (mean - share * centre @ weights))
-            networks = (train(examples, usable, tuning, left, context.rng("network", fold)),)
+            networks = (train(seen_by_networks, usable, tuning, left, context.rng("network", fold)),)
             weights = weights * np.float32(1 - CORRECTION * (1 - share))
         own, fills = predictor(weights, networks, usable, hidden), list[Prediction | None]()
         for index, mask in enumerate(hidden):

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from msi_fill.core.patch import Patch
-from msi_fill.methods.regression.features import BATCH, Batch, Features
+from msi_fill.methods.regression.features import BATCH, Batch, Features, Tuning
 from msi_fill.methods.regression.spread import Links
 
 SIDE = 4
 ENOUGH = 50
-SHARED = 0.02  # the weight of what a square's pixels have in common, against 1 for how they differ
-PENALTIES = (1e-4, 4e-4, 1.6e-3, 6.4e-3, 2.5e-2)
+PENALTIES = (1.6e-5, 6.4e-5, 2.5e-4, 1e-3, 4e-3)
+ODD = 3  # a square that departs from the baseline so many times the usual, squared, counts half
 MOST_SQUARES = 16_000
 
 
@@ -76,7 +76,7 @@ class Examples:
         return squares[(squares != padding).any(axis=1)]
 
 
-def fit_ridges(examples: Examples, folds: Sequence[np.ndarray], emphasis: np.ndarray) -> list[np.ndarray]:
+def fit_ridges(examples: Examples, folds: Sequence[np.ndarray], tuning: Tuning) -> list[np.ndarray]:
     """(feature, band) weights from all usable rows, then from each fold's, with the penalty best for the withheld."""
     size = examples.inputs.shape[1]
     step = 1 + np.count_nonzero(examples.usable) // (16 * MOST_SQUARES)
@@ -85,13 +85,16 @@ def fit_ridges(examples: Examples, folds: Sequence[np.ndarray], emphasis: np.nda
     table = np.concatenate([examples.inputs.take(squares, axis=0), examples.targets.take(squares, axis=0)], axis=2)
     table -= table.sum(axis=(0, 1), dtype=float).astype(np.float32) / present.sum()
     table *= present[..., None]
-    whole, count = _moments(table, present), present.sum()
+    if tuning.baseline:
+        departure = np.square(table[..., size:]).sum(axis=(1, 2)) / present.sum(axis=1, dtype=np.float32)
+        table /= np.sqrt(1 + departure / (ODD * np.median(departure) + np.float32(1e-12)))[:, None, None]
+    whole, count = _moments(table, present, tuning.shared), present.sum()
     # A square that a child mask touches is withheld whole, so the folds' moments follow by subtraction.
     touched = [(present & ~usable[squares]).any(axis=1) for usable in folds]
-    withheld = [(_moments(table[rows], present[rows]), present[rows].sum()) for rows in touched]
+    withheld = [(_moments(table[rows], present[rows], tuning.shared), present[rows].sum()) for rows in touched]
 
     def solve(moments: np.ndarray, pixels: int, penalty: float) -> np.ndarray:
-        damping = (penalty * pixels + 0.02 * size) * np.diag(np.square(emphasis))
+        damping = (penalty * pixels + 0.003 * size) * np.eye(size)
         return np.linalg.solve(moments[:size, :size] + damping, moments[:size, size:])
 
     def loss(penalty: float) -> float:
@@ -106,7 +109,7 @@ def fit_ridges(examples: Examples, folds: Sequence[np.ndarray], emphasis: np.nda
     return [weights.astype(np.float32) for weights in fits]
 
 
-def _moments(table: np.ndarray, present: np.ndarray) -> np.ndarray:
+def _moments(table: np.ndarray, present: np.ndarray, shared: float) -> np.ndarray:
     rows = table.reshape(-1, table.shape[2])
     sums = np.ones(table.shape[1], np.float32) @ table / np.sqrt(present.sum(axis=1, keepdims=True), dtype=np.float32)
-    return (rows.T @ rows).astype(float) - (1 - SHARED) * (sums.T @ sums).astype(float)
+    return (rows.T @ rows).astype(float) - (1 - shared) * (sums.T @ sums).astype(float)

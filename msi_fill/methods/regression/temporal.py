@@ -137,12 +137,17 @@ class Temporal:
         used = np.flatnonzero(weighty | (visible & ~visible[weighty].any(axis=0)).any(axis=(1, 2)))
         if not len(used):
             used = np.arange(1)
-        maps, visible = np.stack([enlarged(weights[:, place].reshape(grid), side, shape) for place in used]), visible[used]
+        maps, visible = (
+            np.stack([enlarged(weights[:, place].reshape(grid), side, shape) for place in used]),
+            visible[used],
+        )
         # What a cell's weights give to dates that miss the pixel goes to those that see it.
         spare = (_positive(maps) + (1e-3 * nearness(self.days[used]) ** 3).astype(np.float32)[:, None, None]) * visible
         maps *= visible
         maps += spare * ((1 - maps.sum(axis=0)) / np.maximum(spare.sum(axis=0), np.float32(1e-20)))
-        found = (self.mean[:, None, None] * ~visible.any(axis=0) - np.tensordot(self.haze[used].astype(np.float32), maps, 1))
+        found = self.mean[:, None, None] * ~visible.any(axis=0) - np.tensordot(
+            self.haze[used].astype(np.float32), maps, 1
+        )
         for place, weight in zip(used, maps, strict=True):
             found += views[place].values * weight
         return Interpolated(found, variance.reshape(grid), activity.reshape(grid))
@@ -183,7 +188,9 @@ def _cells(views: Sequence[Image], side: int, pixels: int) -> tuple[np.ndarray, 
     """(cell, date, band) means; and (cell, date) the share that is seen, and the share of cloud around."""
     shares = shrink(np.stack([view.seen for view in views]), side)
     ground = np.maximum(shares.max(axis=0), 1e-6)  # what no date sees is no cloud
-    values = np.stack([shrink(view.values if view.seen.all() else view.values * view.seen.astype(np.float32), side) for view in views])
+    values = np.stack(
+        [shrink(view.values if view.seen.all() else view.values * view.seen.astype(np.float32), side) for view in views]
+    )
     values /= np.maximum(shares, 1e-6)[:, None]
     reach = (3, 3) if pixels <= 2 * CELL else (1, 1)
     nearby = uniform_filter(ground - shares, (1, *reach)) / uniform_filter(ground, reach)

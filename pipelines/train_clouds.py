@@ -110,7 +110,9 @@ def loss(model: Network, batch: dict[str, Tensor]) -> Tensor:
     spoilt, shadow = entropy.mean((0, 2, 3))
     miss = 0.5 * torch.log(squared.detach() + 0.002**2) - log_error
     bound = torch.maximum(0.9 * miss, -0.1 * miss) * known * (torch.sigmoid(logits[:, :1].detach()) + 0.02)
-    return fit + 0.08 * alone + 2 * spoilt + 0.3 * shadow + bound.mean()
+    # The logarithms forgive a few large errors, such as a burn that is lost under a shadow.
+    lost = (batch["changed"] * torch.sqrt(squared + 1e-5)).mean()
+    return fit + 60 * lost + 0.08 * alone + 2 * spoilt + 0.3 * shadow + bound.mean()
 
 
 def orthogonalised(gradient: Tensor) -> Tensor:

@@ -104,14 +104,16 @@ class Examples:
     def draw(self, side: int) -> dict[str, np.ndarray]:
         """One example. `spoilt` and `shadow` are NaN where the truth isn't known."""
         self.side, self.thin = side, False
+        self.changed = np.zeros((side, side, 1), F4)
         if self.real and self.chance(0.18):
             scene, truth, reference, bands, spoilt, shadow = self._real()
             layer = spoilt
         else:
             # Change under a shadow or a haze is rare by chance, and is what a correction is for.
-            self.thin = self.chance(0.13)
+            self.thin = self.chance(0.17)
             truth, reference, bands = self._ground()
             scene, opacity, shade, bands = self._under_sky(truth, bands, 1 if self.thin else 0.73)
+            self.changed *= opacity < 0.35
             size = np.sqrt(np.square(scene[..., :4] - truth[..., :4]).mean(-1, keepdims=True))
             layer = spoilt = ramp(
                 np.maximum(size, np.maximum(0.12 * opacity, 0.05 * shade)), 0.6 * SPOILT, 1.4 * SPOILT
@@ -142,6 +144,7 @@ class Examples:
             "reference_detail": reference[..., 6:12] * referenced,
             "truth": truth[..., :6] + truth[..., 6:12],
             "cells": truth[..., :6],
+            "changed": self.changed * known,
             "weight": known * present,
             "labels": np.where(known > 0, np.dstack([spoilt, shadow]), F4("nan")),
         }
@@ -247,7 +250,7 @@ class Examples:
         for _ in range(self.pick([0, 0, 0, 0, 0, 1, 1, 1, 2]) + (other is date)):
             self._paint(*self.pick([[truth], [truth], [truth], [reference], [reference], [truth, reference]]))
         for _ in range(self.thin * self.pick([1, 2, 3])):
-            self._paint(truth)
+            self.changed = np.maximum(self.changed, self._paint(truth))
         self._vary(reference, 1 + (other is date))
         if self.chance(0.03):  # badly registered
             reference = self.shifted(reference, self.normal(1.5, 2))
@@ -301,9 +304,12 @@ class Examples:
         field = ground * self.uniform(0.5, 1.5) + self.noise(1.9, self.log_uniform(0.5, 2)) * self.uniform(0.1, 0.8)
         return ramp(field, edge := self.uniform(-1, 2), edge + 0.15)
 
-    def _paint(self, *images: np.ndarray) -> None:
-        cover = self.pick(COVERS) * np.exp(self.normal(0.18) + self.normal(0.07, 6))
-        if self.chance(0.2):  # the same ground, wet, ploughed or on a slope that the sun has left
+    def _paint(self, *images: np.ndarray) -> np.ndarray:
+        """Lay another cover on some of the ground. Gives its share of each cell."""
+        cover = self.pick(COVERS[:8] if self.thin or self.chance(0.25) else COVERS) * np.exp(
+            self.normal(0.18) + self.normal(0.07, 6)
+        )
+        if self.chance(0.1):  # the same ground, wet, ploughed or on a slope that the sun has left
             cover = images[0][..., :6].mean((0, 1)).clip(0.01) * self.uniform(0.25, 0.7) * np.exp(self.normal(0.15, 6))
             cover[:3] += self.uniform(0, 0.03)
         share = self._outline(images[0]) * self.pick([1, 1, 1, self.uniform(0.4, 1)])
@@ -321,6 +327,7 @@ class Examples:
                 image[..., flag : flag + 1] = np.maximum(
                     image[..., flag : flag + 1], ramp(blur(share, 1), 0.1, 0.6) * self.uniform(0.5, 1)
                 )
+        return share
 
     # Sky
 
@@ -344,7 +351,10 @@ class Examples:
     def _simulated(self) -> tuple[np.ndarray, ...]:
         depth = casting = np.zeros((self.side, self.side, 1), F4)
         kind = self.rng.random()
-        if self.thin and self.chance(0.65):
+        if self.thin and self.chance(0.35):
+            kind = 0
+            depth = self.uniform(0.05, 0.4) * ramp(self.noise(2.3, self.log_uniform(1, 3)), -1, self.uniform(-0.6, 1.5))
+        elif self.thin and self.chance(0.8):
             kind = 0
             casting = self.log_uniform(0.1, 1.5) * (
                 self.noise(2.3, self.log_uniform(0.7, 2.5)) + self.uniform(-0.3, 1)
@@ -370,15 +380,18 @@ class Examples:
         blueness = (0.55 / WAVELENGTH) ** (self.uniform(-0.1, 0.5) if self.chance(0.7) else self.uniform(0.5, 1.3))
         depths *= 1 + (blueness - 1) / (1 + 2 * depth)
         opacity = depths / (1 + depths)
+        if not self.thin and self.chance(0.25):  # a dense cloud with a flat top
+            opacity = 1 - np.exp(-self.log_uniform(1, 8) * depths)
         swir = self.uniform(0.35, 1)
         colour = np.array([1, 0.98, 1, self.uniform(1, 1.1), swir, swir * self.uniform(0.65, 0.95)], F4)
         relief = 1 + self.uniform(0, 0.2) * self.noise(1.3, 1) * opacity[..., :1]
-        light = opacity * colour * (self.uniform(0.55, 1.05) * relief)
+        light = opacity * colour * (self.uniform(0.45, 1) * relief)
         shade = blur(1 - np.exp(-self.log_uniform(1, 3 if kind > 0.48 else 12) * casting), self.log_uniform(0.4, 2.5))
         direct = np.array([0.7, 0.76, 0.82, 0.86, 0.93, 0.94], F4) ** self.log_uniform(0.7, 2)
+        shade *= self.pick([1, 1, self.uniform(0.3, 1)])
         direct += self.uniform(0, 1) * (direct[3] - direct)
         through = (1 - opacity) ** self.uniform(1, 1.8)
-        if self.overcast and kind < 0.48 and self.chance(0.35):  # the light of a real cloud
+        if self.overcast and not self.thin and kind < 0.48 and self.chance(0.35):  # the light of a real cloud
             cells, bands = self.pick(self.overcast)
             cloud = self.crops(cells)[0]
             cloud[..., bands:] = cloud[..., 3:4] * colour[bands:]

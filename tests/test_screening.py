@@ -115,8 +115,8 @@ def test_every_band_is_corrected_and_only_where_asked(made, verdict):
 
 def test_the_surer_estimate_counts_for_more_unless_the_scene_shows_a_change():
     seen, error = np.array([[0.2, 0.2, 0.2, 0.05]]), np.full(4, 0.02)
-    weight = correct.fill_weight(seen, error, np.full((1, 4), 0.2), np.array([0.005, 0.08, np.nan, 0.005]))
-    np.testing.assert_allclose(weight, [0.92, 0.04, 1, 0.02], atol=0.03)
+    weight = correct.fill_weight(seen, error, np.full((1, 4), 0.2), np.array([0.005, 0.08, np.nan, 0.005]), error > 0)
+    np.testing.assert_allclose(weight, [0.92, 0.04, 1, 0], atol=0.03)
 
 
 def test_a_date_and_its_reference_may_both_have_a_quality_layer(made, views):
@@ -124,3 +124,20 @@ def test_a_date_and_its_reference_may_both_have_a_quality_layer(made, views):
     found = screen.judge(replace(views[0], layer=layer), [replace(views[1], layer=0 * layer)])
     assert (found[Layer.SPOILT] > 0)[CELLS.mean(made.mask) == 1].mean() > 0.95
     assert (found[Layer.SPOILT] > 0)[layer == 0].mean() < 0.2
+
+
+def test_a_reference_that_is_many_pixels_off_is_aligned(made, views, verdict):
+    found = screen.judge(views[0], [view(np.roll(made.history, (9, -12), axis=(1, 2)))])
+    inner = np.s_[-6:, 8:-8, 8:-8]
+    both = (found[inner] > 0) & (verdict[inner] > 0)
+    assert np.median(np.abs(found[inner].astype(int) - verdict[inner])[both]) <= 1
+
+
+def test_something_odd_is_noted_only_where_no_other_date_confirms_it(made):
+    snowy, hole = made.history.copy(), np.s_[16:32, 16:32]
+    snowy[:, 60:78, 60:78] = np.array([7000] * 9 + [3000, 50, 800, 700])[:, None, None]
+    own, other = view(snowy), view(snowy)
+    assert not screen.judge(own, [replace(other, days=10)])[Layer.ODD].any()
+    other.known[hole] = False
+    found = screen.judge(own, [replace(other, days=10)])[:, 20:26, 20:26]
+    assert ((found[Layer.ODD] * correct.ODD_STEP > 0.3) | (found[Layer.HIDDEN] > 0)).all()

@@ -37,19 +37,24 @@ def usable_bands(roles: Sequence[str | None]) -> list[int]:
     return found if len(found) >= 4 else []
 
 
-def probabilities(values: np.ndarray, known: np.ndarray, metres: float, level: str | None) -> np.ndarray:
+def probabilities(
+    values: np.ndarray, known: np.ndarray, metres: float, level: str | None, alone: bool = True
+) -> np.ndarray:
     """The chances of cloud and of shadow, (2, y, x), from (band, y, x) reflectance on cells of `metres`.
 
+    A date that isn't `alone` will be compared with others, which finds its small clouds. If it is large, a look at
+    half the resolution does for it. That takes a quarter of the time.
     The networks take black for shadow, so cells that aren't `known` should hold their neighbours' values.
     """
     if not known.any():
         return np.zeros((2, *known.shape), np.float32)
     values = values[: 6 if len(values) == 6 else 4]
-    scale = metres / METRES if metres < 0.8 * METRES else 1
+    level = level or ("l2a" if np.percentile(values[0, ::2, ::2], 1) < DARKEST_BLUE_FROM_SPACE else "l1c")
+    wanted = 2 * METRES if not alone and max(known.shape) * metres > 2 * CHIP * METRES else METRES
+    scale = metres / wanted if metres < 0.8 * wanted else 1
     height, width = (max(1, round(side * scale)) for side in known.shape)
     values = np.stack([cv2.resize(band, (width, height), interpolation=cv2.INTER_AREA) for band in values])
     seen = cv2.resize(known.astype(np.float32), (width, height), interpolation=cv2.INTER_AREA) > 0
-    level = level or ("l2a" if np.percentile(values[0], 1) < DARKEST_BLUE_FROM_SPACE else "l1c")
     model = files("ukis_csmask") / f"model_{len(values)}b_{level}"
     mean, deviation = _statistics(f"{model}.json")
 

@@ -1,11 +1,11 @@
 """Judging one date's sky, on coarse cells: from the detector, the date's quality layer and the other dates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
-from scipy import special
+from scipy import fft, special
 
 from msi_fill.clouds import correct, detector, network
 from msi_fill.clouds.cells import Cells
@@ -13,12 +13,16 @@ from msi_fill.clouds.correct import Layer
 from msi_fill.core.patch import Image, Reason, grow, rms
 
 FLAGGED = 0.5  # the chance from which a cell counts as spoilt
-SURE = 0.9  # a flagged area needs one cell as likely as this
+SURE = 0.9  # a flagged area needs one cell as likely as this, or one that the quality layer flags too
+TRACE = 0.1  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
 OPAQUE = 0.12  # a cloud that adds less blue than this always leaves a trace of the ground
-ALONE_WEIGHT, ALONE_LOGIT = 0.3, 3.0  # the network's say beside the detector's, where there is no reference
+LAYER_CHANCE = 0.98  # that a quality layer's flag is right, where nothing else can tell
+DETECTED = 0.75  # with no reference, the detector's chance from which a cell and its neighbours are flagged
+HEADROOM = 3  # the logit from which the network overrules the detector there, on a thick cloud
 NEARLY_AS_CLEAR = 0.2  # by this much less doubt, a farther date takes a nearer one's place as the reference
 USUAL = 0.98  # the share of the confirmed ground that an odd cell is stranger than
+MATCHED, LEAST_MATCH = 320, 0.25  # two dates are aligned on this many cells a side, if they correlate so well
 SAME_OVERPASS_CORRELATION = 0.97
 AIR = np.array([0.065, 0.04, 0.024, 0.011, 0.002, 0.001], np.float32)[:, None, None]  # Level-1 less Level-2
 
@@ -42,10 +46,18 @@ class View:
         if self.layer is None:
             return chances
         flags = np.stack([self.layer == Reason.CLOUD.value, self.layer == Reason.SHADOW.value])
-        return np.maximum(chances, np.float32(0.6) * flags)
+        return np.maximum(chances, np.float32(LAYER_CHANCE) * flags)
 
 
-def view(image: Image, layer: np.ndarray | None, cells: Cells, metres: float, level: str | None, detect: bool) -> View:
+def view(
+    image: Image,
+    layer: np.ndarray | None,
+    cells: Cells,
+    metres: float,
+    level: str | None,
+    detect: bool,
+    alone: bool = False,
+) -> View:
     """Reduce a date to the cells, and run the detector on it.
 
     Args:
@@ -55,6 +67,7 @@ def view(image: Image, layer: np.ndarray | None, cells: Cells, metres: float, le
         metres: The side of a cell.
         level: "l1c" or "l2a", if it is known.
         detect: Whether to run the detector. If not, the date is taken as its layer describes it.
+        alone: There is no other date to compare it with.
     """
     known = cells.mean(image.glimpsed) > 0
     if layer is not None:
@@ -67,7 +80,7 @@ def view(image: Image, layer: np.ndarray | None, cells: Cells, metres: float, le
         means = cells.known_means([image.values[band] for band in bands], [image.known[band] for band in bands])
         values = np.stack(means).clip(-0.1, 2)
         level = level or ("l1c" if "cirrus" in roles else None)
-        chances = detector.probabilities(values, known, metres, level) if detect else chances
+        chances = detector.probabilities(values, known, metres, level, alone) if detect else chances
     can_correct = all(role in correct.CORRECTABLE for role in image.roles)
     return View(values.astype(np.float16), known, chances.astype(np.float16), layer, level, can_correct)
 
@@ -86,7 +99,8 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
     found, referenced, confirmed = _against(date, others)
     chance, is_shadow = _chances(date, found, referenced)
     count, areas = cv2.connectedComponents(((chance > FLAGGED) & date.known).view(np.uint8))
-    flagged = (np.bincount(areas[chance > SURE], minlength=count) > 0)[areas] & (areas > 0)
+    sure = chance > SURE if date.layer is None else (chance > SURE) | (date.layer > 0)
+    flagged = (np.bincount(areas[sure], minlength=count) > 0)[areas] & (areas > 0)
     if flagged.any():
         transparency = found.transparency[0]
         # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
@@ -95,7 +109,7 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
         hidden = (transparency < CLEAR_ENOUGH) | rim | (not date.can_correct)
         layers[Layer.SPOILT] = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
         layers[Layer.HIDDEN] = layers[Layer.SPOILT] * hidden
-        layers[Layer.FAINT] = flagged & ((date.values[0] - found.ground[0] < OPAQUE) | (transparency > correct.SHOWS))
+        layers[Layer.FAINT] = flagged & ((date.values[0] - found.ground[0] < OPAQUE) | (transparency > TRACE))
         layers[len(Layer) :] = correct.pack(chance, found) * grow(flagged, 1)
     layers[Layer.ODD] = (_oddness(date, confirmed & ~flagged, ~confirmed & ~flagged) / correct.ODD_STEP).clip(0, 255)
     if date.layer is not None:
@@ -107,7 +121,7 @@ def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, np
     """What the network finds against the dates before and after; where any has values; and where any looks clear."""
     others = [other for other in others if len(other.values) and other.known.any() and not same_overpass(date, other)]
     bands = min(len(date.values), max((len(other.values) for other in others), default=6))
-    others = [other for other in others if len(other.values) >= bands]
+    others = [_aligned(date, other) for other in others if len(other.values) >= bands]
     before, after = [other for other in others if not other.days > 0], [other for other in others if other.days > 0]
     sides = [before, after] if before and after else [others, others[1:]] if len(others) > 1 else [others]
     references = [_reference(date, side, bands) for side in sides]
@@ -128,7 +142,10 @@ def _chances(date: View, found: network.Prediction, referenced: np.ndarray) -> t
     logit, is_shadow = found.logits[0], found.logits[1] > 0
     if not referenced.all():
         cloud, shadow = date.doubt
-        alone = special.logit((cloud + shadow).clip(1e-3, 1 - 1e-3)) + ALONE_WEIGHT * (logit - ALONE_LOGIT)
+        alone = special.logit((cloud + shadow).clip(1e-4, 1 - 1e-4)) - special.logit(np.float32(DETECTED))
+        alone = cv2.dilate(alone, np.ones((3, 3), np.uint8))
+        # The detector can miss a cloud that is smooth and wide.
+        alone = np.where(date.values[0] - found.ground[0] > OPAQUE, np.maximum(alone, logit - HEADROOM), alone)
         logit = np.where(referenced, logit, np.maximum(alone, logit) if referenced.any() else alone)
         is_shadow = np.where(referenced | (cloud + shadow < 0.2), is_shadow, shadow > cloud)
     return special.expit(logit), is_shadow
@@ -164,6 +181,35 @@ def same_overpass(date: View, other: View) -> bool:
     pairs = [(date.values[band][cells], other.values[band][cells]) for band in (0, 3) for cells in (both, cloudy)]
     with np.errstate(invalid="ignore", divide="ignore"):
         return not any(np.corrcoef(*pair)[0, 1] < SAME_OVERPASS_CORRELATION for pair in pairs)
+
+
+def _aligned(date: View, other: View) -> View:
+    """The other date moved by whole cells, if its texture plainly matches better so."""
+    middle = tuple(slice(max(side - MATCHED, 0) // 2, (side + MATCHED) // 2) for side in date.known.shape)
+
+    def texture(each: View) -> np.ndarray:
+        nir = each.values[3][middle].astype(np.float32)
+        return (nir - cv2.blur(nir, (5, 5))).clip(-0.03, 0.03) * (each.known[middle] & (each.chances[0][middle] < 0.5))
+
+    own, theirs = texture(date), texture(other)
+    scores = fft.irfft2(fft.rfft2(own) * fft.rfft2(theirs).conj(), own.shape)
+    scores /= np.linalg.norm(own) * np.linalg.norm(theirs) + 1e-9
+    best = np.unravel_index(scores.argmax(), own.shape)
+    if scores[best] < max(LEAST_MATCH, 1.3 * scores[0, 0], 8 / np.sqrt(own.size)):
+        return other
+    steps = [
+        np.arange(side) - (at + n // 2) % n + n // 2
+        for side, at, n in zip(date.known.shape, best, own.shape, strict=True)
+    ]
+    rows, columns = np.ix_(*(step.clip(0, len(step) - 1) for step in steps))
+    inside = (rows[:, 0] == steps[0])[:, None] & (columns[0] == steps[1])
+    return replace(
+        other,
+        values=other.values[:, rows, columns],
+        known=other.known[rows, columns] & inside,
+        chances=other.doubt[:, rows, columns],
+        layer=None,
+    )
 
 
 def _six(values: np.ndarray) -> np.ndarray:

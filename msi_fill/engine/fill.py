@@ -37,7 +37,7 @@ class Plan:
 class _Estimates:
     """What is known so far of the pixels that are not simply observed, as flat arrays."""
 
-    pixels: np.ndarray  # (y, x) in the window that was read: where they are
+    pixels: np.ndarray  # their flat indexes in the window that was read
     values: np.ndarray  # (band, pixel) reflectance
     source: np.ndarray
     error: np.ndarray  # error90 in the scene's units
@@ -46,7 +46,7 @@ class _Estimates:
 
     def of(self, layers: np.ndarray) -> np.ndarray:
         """A (y, x) or (band, y, x) array at these pixels."""
-        return layers[self.pixels] if layers.ndim == 2 else np.stack([layer[self.pixels] for layer in layers])
+        return layers.reshape(*layers.shape[:-2], -1).take(self.pixels, axis=-1)
 
 
 def fill_window(series: Prepared, plan: Plan, window: Window) -> Filled:
@@ -115,7 +115,9 @@ def _fill(
     fitted, count = plan.fitted, np.count_nonzero(pixels)
     unknown = np.full((2, count), np.nan, np.float32)
     values = np.zeros((len(observed.values), count), np.float32)
-    found = _Estimates(pixels, values, np.full(count, Source.EMPTY, np.uint8), *unknown, np.zeros(count, bool))
+    found = _Estimates(
+        np.flatnonzero(pixels), values, np.full(count, Source.EMPTY, np.uint8), *unknown, np.zeros(count, bool)
+    )
     if not fitted.model:
         return found, {}
     source = _source(patch, observed, request.method.reach, fitted.from_other_dates_alone)
@@ -153,7 +155,8 @@ def _see_through(
     usable &= ~(hidden & (found.source == Source.OTHER_DATES_ALONE.value)) & (filled | found.of(stored.seen))
     values, error, known = found.of(corrected.values), unit * found.of(sky.error), found.of(stored.known)
     named = np.array([role in CORRECTABLE for role in corrected.roles])
-    weight = fill_weight(values[named], error / unit, found.values[named], found.error / unit) * hidden
+    faint = found.of(sky.faint)
+    weight = fill_weight(values[named], error / unit, found.values[named], found.error / unit, faint) * hidden
     weight = np.where(usable, np.where(filled, weight, 0), 1)
     for band, value in enumerate(values):
         share = weight if named[band] else filled
@@ -161,7 +164,7 @@ def _see_through(
     blended = np.where(weight > 0, weight * found.error + (1 - weight) * error, error)
     found.error = np.where(found.of(stored.seen) | ~usable, blended, np.fmax(blended, found.error))
 
-    shows = usable & ((1 - weight) * found.of(sky.transparency) >= SHOWS)
+    shows = usable & faint & (1 - weight >= SHOWS)
     found.source[usable & ~filled] = Source.OTHER_DATE
     found.source[shows | (usable & ~filled & ~found.of(patch.guided))] = Source.CORRECTED
     found.difficulty[shows] = np.nan

@@ -41,7 +41,7 @@ def screen_series(request: Request, dates: Dates, executor: Executor) -> dict[in
     # One stream for all blocks, so that the next block's views are made while this one is judged.
     around = {block: Cells(pixels_of(block.grown(HALO), cell).clipped(request.area), cell) for block in blocks}
     tasks = [(dates[index], around[block]) for block in blocks for index in viewed]
-    stream = executor.map(_view, tasks, request, label="finding clouds" if len(blocks) == 1 else "")
+    stream = executor.map(_view, tasks, request, len(viewed) == 1, label="finding clouds" if len(blocks) == 1 else "")
     for block in track(blocks, "finding clouds", executor.quiet or len(blocks) == 1):
         found = {index: next(stream) for index in viewed}
         views = {index: view for index, view in found.items() if not isinstance(view, MsiFillError)}
@@ -91,7 +91,7 @@ def _relative(view: screen.View, date: Date, reference: Date) -> screen.View:
     return replace(view, days=days_between(date.scene.date, reference.scene.date))
 
 
-def _view(request: Request, task: tuple[Date, Cells]) -> tuple[screen.View, screen.View] | MsiFillError:
+def _view(request: Request, alone: bool, task: tuple[Date, Cells]) -> tuple[screen.View, screen.View] | MsiFillError:
     """The date as it is judged, and as the others are compared with it."""
     date, cells = task
     try:
@@ -106,7 +106,7 @@ def _view(request: Request, task: tuple[Date, Cells]) -> tuple[screen.View, scre
     if masked is not None and date.screens_without_mask:
         image = image.hiding(masked)
     metres = cells.size * request.grid.pixel_size
-    own = screen.view(image, layer, cells, metres, date.scene.level, detect=_is_screened(date))
+    own = screen.view(image, layer, cells, metres, date.scene.level, _is_screened(date), alone)
     if masked is None or date.screens_without_mask:
         return own, own
     return own, replace(own, known=own.known & (cells.mean(masked.any(axis=0)) == 0))

@@ -1,12 +1,13 @@
 """A server on 127.0.0.1 for a folder's files and for a STAC API. It counts, fails and stalls on demand."""
 
 import json
+import re
 import threading
 import zlib
 from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 CONFORMANCE = [f"https://api.stacspec.org/v1.0.0/{part}" for part in ("core", "item-search")]
 
@@ -22,7 +23,7 @@ class Server(ThreadingHTTPServer):
         self.faults = defaultdict(list)
         self.stalled, self.released = threading.Event(), threading.Event()
         self.etags, self.token = True, None  # with a token, rasters need it as their query
-        self.items, self.page, self.searches = [], 2, []
+        self.items, self.page, self.searches, self.methods = [], 2, [], ("GET", "POST")
 
     def handle_error(self, request, address):
         """A client that hangs up is no news."""
@@ -55,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
             links = [{"rel": "search", "href": f"{server.url}/api/search", "type": "application/geo+json"}]
             root = {"type": "Catalog", "id": "api", "stac_version": "1.0.0", "description": "An API"}
             self.json(root | {"conformsTo": CONFORMANCE, "links": links})
+        elif path == "api/search" and self.command not in server.methods:
+            self.answer(405, b"")
         elif path == "api/search":
             self.search(json.loads(body) if body else dict(parse_qsl(address.query)))
         elif path.startswith("token/"):
@@ -84,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
     def search(self, query):
         self.server.searches.append(query)
         start, _, end = query.get("datetime", "../..").partition("/")
-        west, south, east, north = query.get("bbox", (-180, -90, 180, 90))
+        west, south, east, north = map(float, re.findall(r"[-\d.e]+", str(query.get("bbox", (-180, -90, 180, 90)))))
         found = [
             item
             for item in self.server.items
@@ -93,10 +96,15 @@ class Handler(BaseHTTPRequestHandler):
             and (box := item["bbox"])
             and (box[0] <= east and box[2] >= west and box[1] <= north and box[3] >= south)
         ]
-        first = query.get("first", 0)
+        first = int(query.get("first", 0))
         stop = first + self.server.page
-        link = {"rel": "next", "href": f"{self.server.url}/api/search", "method": "POST"}
-        links = [link | {"body": query | {"first": stop}}] * (stop < len(found))
+        url, rest = f"{self.server.url}/api/search", query | {"first": stop}
+        link = (
+            {"href": url, "method": "POST", "body": rest}
+            if self.command == "POST"
+            else {"href": f"{url}?{urlencode(rest)}"}
+        )
+        links = [link | {"rel": "next"}] * (stop < len(found))
         self.json({"type": "FeatureCollection", "features": found[first:stop], "links": links})
 
     def json(self, document):

@@ -15,7 +15,9 @@ from msi_fill import fill_file, fill_files
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import CRS, TRANSFORM
 from msi_fill.errors import InputError, UsageError
+from msi_fill.options import Options
 from msi_fill.sources import remote, stac
+from msi_fill.sources.catalog import Catalog
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 SIDE, EPSG = 64, int(CRS.partition(":")[2])
@@ -98,6 +100,15 @@ def test_an_item_is_filled_as_it_declares_and_its_output_has_an_item(make, place
     assert [band.name for band in again.bands] == sorted(FOUR)
     np.testing.assert_allclose([band.scaling for band in again.bands], [(1e-4, -0.1)] * 4)
     np.testing.assert_array_equal(again.read(again.grid.window).values, pixels(outcome.output))
+
+
+@pytest.mark.parametrize("stored", [0, 1000])
+def test_the_pixels_decide_where_earth_search_declares_two_offsets(make, place, write_tif, tmp_path, stored):
+    item = make("2023-06-10", **{"earthsearch:boa_offset_applied": True})
+    for band, values in zip(sorted(FOUR), truth(place), strict=True):
+        write_tif(item["assets"][band]["href"], values + stored)
+    with rasterio.open(fill_file(item, output=tmp_path / "out", **QUICK).output) as dataset:
+        np.testing.assert_allclose(dataset.offsets, -stored / 1e4)
 
 
 def static_catalogue(items, folder):
@@ -206,6 +217,22 @@ def test_a_catalogue_gives_a_series_with_each_overpass_once(server, api, make, p
     assert [outcome.error for outcome in outcomes] == [None] * 3
     assert [outcome.output.name[3:13] for outcome in outcomes] == ["2023-06-02", "2023-06-17", "2023-07-02"]
     assert api.opened() == ["2023-06-02", "2023-06-17", "2023-07-02"] and is_filled(outcomes[1].output, place)
+
+
+def test_an_api_that_takes_only_get_and_a_search_given_by_its_address(server, api):
+    server.methods = ["GET"]
+    found, _ = Catalog(Options(catalog=f"{server.url}/api", aoi=AOI, dates="2023-06/2023-07")).series()
+    listed = stac.read_items(f"{server.url}/api/search?datetime=2023-06-01/2023-08-01&bbox={AOI}")
+    assert [str(item)[8:] for item in found] == ["06-02", "06-17", "07-02", "07-17"] == [str(i)[8:] for i in listed]
+
+
+def test_a_search_across_the_antimeridian(make):
+    boxes = {"2023-06-01": (179, 0, 180, 1), "2023-06-02": (-180, 0, -179, 1), "2023-06-03": (0, 0, 1, 1)}
+    items = pystac.ItemCollection([make(day, box=box) for day, box in boxes.items()])
+    aoi = {"type": "MultiPoint", "coordinates": [[830e3, 50e3], [840e3, 60e3]]}
+    aoi["crs"] = {"properties": {"name": "EPSG:32660"}}
+    found, _ = Catalog(Options(catalog=items, aoi=aoi, dates="2023")).series()
+    assert list(map(str, found)) == ["S2_2023-06-01", "S2_2023-06-02"]
 
 
 def test_a_static_catalogue_is_searched_too(make, api, place, tmp_path):

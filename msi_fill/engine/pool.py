@@ -53,7 +53,7 @@ class Place:
         former |= {self._as_history(date): dates[date].scene for date in target.histories if date in self.given}
         histories = list(map(self._as_history, target.histories))
         from_format_1 = partial(self.ledger.by_format_1, former)
-        return Recipe(self._print(scene), mask and self._print(mask), histories, digests, from_format_1)
+        return Recipe(self._print(scene), self._print(mask) if mask else None, histories, digests, from_format_1)
 
     def used(self, names: Sequence[str]) -> list[str]:
         """The fingerprints of the histories with these names."""

@@ -24,7 +24,7 @@ from msi_fill.core.scene import Scene
 from msi_fill.errors import InputError, OutputError
 from msi_fill.options import Options
 from msi_fill.output.publish import Destination, cube_tags
-from msi_fill.sources import remote
+from msi_fill.sources import as_gdal_reads, remote
 from msi_fill.sources.raster import open_dataset
 
 PREFIX = "MSI_FILL_"
@@ -286,7 +286,7 @@ class Ledger:
             middle = Window(0, 0, 64, 64).moved(scene.grid.height // 2, scene.grid.width // 2)
             return _digest([_layout(scene), scene.name, _pixel_print(scene, middle.clipped(scene.grid.window))])
 
-        return {former(scene): today for today, scene in scenes.items()}
+        return {former(as_gdal_reads(scene)): today for today, scene in scenes.items()}
 
     def watch(self, scene: Scene) -> None:
         if (files := _data_files(scene, scene.layer)) not in self._states:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -66,7 +67,7 @@ def area_of(aoi: Any) -> Bounds | None:
 
 def selected(items: Sequence[Item], options: Options) -> list[Item]:
     """Those of the period and collection; and of the area, unless no footprint meets it, when the rasters decide."""
-    period, area = parse_period(options.dates), None if options.aoi is None else area_of(options.aoi)
+    period, area = parse_period(options.dates), area_of(options.aoi) if items and options.aoi is not None else None
     if options.catalog is None and len(items) > 1:  # otherwise these two speak of the histories
         items = [item for item in items if _is_in(item, period, options.collection)]
     return [item for item in items if area and _coverage(item, area).any()] or list(items)
@@ -84,8 +85,15 @@ class Catalog:
             source, self._root = source.get_self_href(), source.to_dict(transform_hrefs=False)
         elif isinstance(source, str | os.PathLike):
             self._root = stac.fetch(source := stac.document_at(source))
+            if stac.links(self._root, source, "items") and (api := stac.links(self._root, source, "root")):
+                # One collection of an API, which only the API's root can search.
+                self._options = replace(options, collection=options.collection or self._root.get("id"))
+                self._root = stac.fetch(source := api[0])
         self._source, self._name = source, redact(source) if self._root else "the catalogue"
-        self._searches = [link for link in self._root.get("links") or () if link.get("rel") == "search"]
+        links = [link for link in self._root.get("links") or () if "html" not in link.get("type", "")]
+        self._searches = [link for link in links if link.get("rel") == "search"]
+        if not self._searches and "item-search" in str(self._root.get("conformsTo")):
+            self._searches = [{"href": f"{source.partition('?')[0].rstrip('/')}/search"}]
 
     def series(self) -> tuple[list[Item], str]:
         """The Items of the area and period, and a note that says where they were found."""
@@ -109,7 +117,7 @@ class Catalog:
         for days in (45, 366) if options.max_days is None else (int(min(options.max_days, 36500)),):
             around = day is not None and options.dates is None
             period = parse_period([day - days, day + days]) if around else self._period  # type: ignore[operator]
-            items = [item for item in self._search(area, period, collection) if item.time.astype("M8[D]") != day]
+            items = [item for item in self._search(area, period, collection) if np.datetime64(item.time, "D") != day]
             if not around or sum(_cloud(item) < 30 for item in items) >= 3:
                 break
         items = [item for item in items if _cloud(item) < 95] or items
@@ -148,19 +156,28 @@ class Catalog:
 
     def _search(self, area: Bounds, period: Period, collection: str | None) -> list[Item]:
         """In the order of time, each overpass once."""
-        found = self._ask(area, period, collection) if self._searches else self._items
+        methods = {link.get("method") for link in self._searches}
+        try:
+            found = self._ask(area, period, collection, methods != {"GET"}) if methods else self._items
+        except InputError as error:
+            if not methods or methods & {"GET", "POST"}:
+                raise
+            try:  # an API that names no method must take GET, though most are tried with POST alone
+                found = self._ask(area, period, collection, by_post=False)
+            except InputError:
+                raise error from None
         found = [i for i in found if i.time is not None and _is_in(i, period, collection) and _coverage(i, area).any()]
         if len(names := sorted({item.key[0] for item in found if item.key[0]})) > 1:
             raise InputError(f"{self._name} has {', '.join(names)} here; choose one with --collection")
         return _distinct_views(sorted(found, key=lambda item: (item.time, str(item))), area)
 
-    def _ask(self, area: Bounds, period: Period, collection: str | None) -> list[Item]:
+    def _ask(self, area: Bounds, period: Period, collection: str | None, by_post: bool) -> list[Item]:
         from pystac_client import ItemSearch
         from pystac_client.stac_api_io import StacApiIO
 
         query: dict[str, Any] = {"bbox": area, "collections": collection and [collection], "limit": 100}
         query["datetime"] = "/".join(".." if end is None else f"{end}Z" for end in period)
-        query["method"] = "GET" if all(link.get("method") == "GET" for link in self._searches) else "POST"
+        query["method"] = "POST" if by_post else "GET"
         io = StacApiIO(timeout=(remote.timeout()[0], 6 * remote.timeout()[1]))  # a database may think for a while
         with remote.session() as io.session:
             url = stac.resolved(self._searches[0]["href"], self._source)
@@ -187,7 +204,8 @@ def _distinct_views(items: Sequence[Item], area: Bounds) -> list[Item]:
     uses, repeats = Counter(tiles.values()), set()
     starts = np.flatnonzero(np.diff(np.array([item.time for item in items], "M8[s]")) > OVERPASS) + 1
     for overpass in np.split(np.array(items, object), starts):
-        seen, taken = np.zeros((), bool), set()
+        seen = np.zeros((), bool)
+        taken: set[tuple[str, bytes]] = set()
         for item in sorted(overpass, key=merit, reverse=True):
             touched = _coverage(item, area)
             if (view := (tiles[item], touched.tobytes())) in taken or not (touched & ~seen).any():

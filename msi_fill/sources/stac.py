@@ -164,6 +164,8 @@ def walk(document: Mapping[str, Any], origin: str, collection: str | None = None
             elif document.get("type") != "Collection" or collection in (None, document.get("id")):
                 yield from (Item(each if isinstance(each, Mapping) else {}, origin) for each in _features(document))
                 paged = ["next"] * is_on_network(origin)  # a saved page is all that its owner wants
+                if paged and any(n.get("rel") == "next" and "body" in n for n in document.get("links") or ()):
+                    raise InputError(f"{redact(origin)} is one page of a search; give its API with --catalog")
                 below += links(document, origin, "child", "item", "items", *paged)
         below = [location for location in dict.fromkeys(below) if location not in seen]
         seen.update(below)
@@ -316,6 +318,8 @@ def _open_asset(item: Item, asset: _Asset) -> Scene:
         declared = [replace(asset.band(), name="", role=None)] * len(scene.bands)
     else:
         declared = [asset.band(index) for index in range(len(scene.bands))]
+    if item.properties.get("earthsearch:boa_offset_applied"):  # it declares the offset too, and either may be wrong
+        declared = [replace(band, offset=None) for band in declared]
     bands, described = [], []
     for band, own, metadata in zip(declared, scene.bands, scene.metadata.bands, strict=True):
         scaled = own if band.scale is band.offset is None else band

@@ -148,3 +148,4 @@ def test_a_grid_across_the_antimeridian_is_warped_whole(tmp_path, write_tif, wes
     block = whole(align(open_scene(path), grid))
     assert block.valid.mean() > (0.6 if west == -180 else 0.999) and block.valid[0, :, [0, -1]].all()
     assert (block.values[0, :, 0] == 1000).all() and (block.values[0, :, -1] == 2000).all()
+    assert aoi_window("179.999,-16.801,-179.999,-16.799", grid).shape == pytest.approx((23, 22), abs=2)

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 import rioxarray  # noqa: F401
 import xarray as xr
 from affine import Affine
@@ -276,3 +277,13 @@ def test_a_name_that_is_not_utf_8_fails_alone(tmp_path, tifs):
     [*outcomes] = msi_fill.fill_files([bad, tifs.scene], tifs.history, output=tmp_path / "out", no_clouds=True, **QUICK)
     assert [outcome.status for outcome in outcomes] == ["failed", "filled"]
     assert "isn't UTF-8" in str(outcomes[0].error)
+
+
+def test_netcdf_3s_bytes_and_a_crs_that_stands_alone(tmp_path, place, write_tif):
+    mask = write_tif(tmp_path / "mask.tif", place.mask * np.uint8(200), nodata=255)
+    rasterio.shutil.copy(mask, tmp_path / "mask.nc", "netCDF")
+    [read] = open_masks(tmp_path / "mask.nc", Options())
+    assert read.nodata == 255 and (read.read(read.grid.window).values == place.mask * 200).all()
+    cube = cube_of(place).isel(time=0).drop_encoding().reset_coords("spatial_ref").rename(spatial_ref="crs")
+    cube.to_netcdf(tmp_path / "alone.nc")
+    assert open_scene(tmp_path / "alone.nc").grid.crs == CRS

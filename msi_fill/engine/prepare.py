@@ -24,6 +24,7 @@ from msi_fill.sources.radiometry import Radiometry, decide, follow_neighbours
 PROBE = 256
 PROBES_A_SIDE = 3
 RIM = 64
+CLOUD_LEVELS = (0.2, 0.25, 0.3, 0.4)  # of blue reflectance
 MOST_CLASSES = 256
 MOST_PATTERNS = 64  # of missing bands that are completed in one window
 
@@ -293,18 +294,22 @@ def _polarity(date: Date, mask: Mask, windows: Sequence[Window], probes: Sequenc
     used = [roles.index(role) for role in ("blue", "red", "swir16") if role in roles]
     if not ({"blue", "red"} <= set(roles) and date.radiometry.calibrated):
         return 0
-    counts = np.zeros(4)  # ground and cloud outside the mask, then inside
+    inside, outside = [], []
     for window, probe in zip(windows, probes, strict=False):
         image = _thinned(date, probe, 2)
         blue, red, *swir = image.values[used]
         # Sand is red, and snow dark in the short-wave infrared.
-        cloud = (blue > 0.2) & (blue > 0.85 * red) & (swir[0] > 0.4 * blue if swir else True)
-        reasons, judged = (np.any(each[:, ::2, ::2], axis=0) for each in mask.read(window))
-        counts += np.bincount((2 * reasons + cloud)[image.known[used].all(axis=0) & judged], minlength=4)
-    if min(counts[:2].sum(), counts[2:].sum()) < 25:
+        white = blue * ((blue > 0.85 * red) & (swir[0] > 0.4 * blue if swir else True))
+        masked, judged = (np.any(each[:, ::2, ::2], axis=0) for each in mask.read(window))
+        judged &= image.known[used].all(axis=0)
+        inside.append(white[judged & masked])
+        outside.append(white[judged & ~masked])
+    sides = [np.concatenate(side) for side in (inside, outside)]
+    if min(map(len, sides)) < 25:
         return 0
-    outside, inside = counts[1] / counts[:2].sum(), counts[3] / counts[2:].sum()
-    return int(inside > max(0.1, 10 * outside)) - int(outside > max(0.1, 10 * inside))
+    # Several levels, as a mask of thick cloud leaves the thin with the ground.
+    within, beyond = ((side[:, None] > CLOUD_LEVELS).mean(axis=0) for side in sides)
+    return int((within > np.maximum(0.1, 10 * beyond)).any()) - int((beyond > np.maximum(0.1, 10 * within)).any())
 
 
 def reconcile(request: Request, dates: Mapping[int, Date]) -> dict[int, Date | MsiFillError]:

@@ -301,7 +301,7 @@ def read_aoi(aoi: Any) -> tuple[Bounds, CRS | None]:
         west, south, east, north = map(float, numbers)
     except (TypeError, ValueError):
         raise UsageError(f"--aoi is neither a GeoJSON file nor bounds (west,south,east,north): {aoi}") from None
-    if not (west < east and south < north):
+    if not ((west < east or (90 < west <= 180 and -180 <= east < -90)) and south < north):  # or across the antimeridian
         raise UsageError(f"--aoi bounds go west,south,east,north, each minimum before its maximum: {aoi}")
     return (west, south, east, north), None
 

@@ -73,6 +73,8 @@ def _open_dataset(path: str, name: str) -> xr.Dataset:
             data = xr.open_dataset(path, mask_and_scale=False, decode_coords="all", cache=False, **how)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"{name} is no cube, or is truncated or corrupt ({str(error).splitlines()[0]})") from None
+    for key in [key for key, array in data.items() if not array.ndim and {"crs_wkt", "spatial_ref"} & set(array.attrs)]:
+        data = data.set_coords(key).rio.write_grid_mapping(key, inplace=True)  # a CRS that no variable points to
     if os.path.isdir(path):  # Zarr keeps its variables in no order
         names = {str(key): key for key in data.data_vars}
         return data[[names[band.name] for band in sorted(naming.identify(list(names)), key=naming.sort_key)]]
@@ -96,7 +98,15 @@ def _chunked(layout: "Layout") -> Labelled:
     sides = {dim: max(CHUNK // stored.get(dim, 1), 1) * stored.get(dim, 1) for dim in (layout.y, layout.x)}
     sides = {dim: min(side, 2 * CHUNK, data.sizes[dim]) for dim, side in sides.items()}
     dates = {layout.time: max(CHUNK**2 // math.prod(sides.values()), 1)} if layout.time else {}
-    return data.chunk(sides | dates)
+    data = data.chunk(sides | dates)
+    for array in layout.arrays:  # NetCDF 3 has only signed types
+        if array.attrs.get("_Unsigned") == "true" and array.dtype.kind == "i":
+            unsigned = data[array.name].astype(f"u{array.dtype.itemsize}")
+            empty = {
+                key: np.array(array.attrs[key]).astype(unsigned.dtype) for key in _NODATA_KEYS if key in array.attrs
+            }
+            data[array.name] = unsigned.assign_attrs(empty)
+    return data
 
 
 def grid_of(data: Labelled, y: Hashable, x: Hashable, name: str) -> Grid:

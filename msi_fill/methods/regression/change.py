@@ -25,12 +25,12 @@ SETTLED = 8  # pixels from the edge, within which the visible ground still tells
 LEAST_STEP, STEP_A_DAY, UNUSUAL, RIM = 0.03, 0.0005, 4.0, 0.5
 STEADY = 3.0  # a step is so many times the change to the next view on either side
 WHITE = 0.04  # a step in blue, beyond which the brighter side is snow or cloud
-DAYS_FOR_NOISE = 40  # a view with a noise of 1 is as good as a clean one so many days further off
+DAYS_FOR_NOISE = 40  # a view whose cloud and haze make a noise of 1 is as good as a clean one this much further off
 MOST_GAIN = 1.1  # in matching a view's colour to the scene's
 LIFT = np.float32(0.1)  # added before a ratio, so that the match is part gain and part offset
 FEWEST_VISIBLE = 12  # pixels of a change, whose state then counts as much as nearness in time
 ALIKE = 0.9  # the cosine between the spectra of two changes of one kind
-NEAR_SIDE = 0.25  # of the way from one side to the other
+NEAR_SIDE, ON_SIDE = 0.25, 0.18  # of the way from one side to the other
 
 
 def along_edge(residual: np.ndarray, where: tuple[np.ndarray, ...], typical: float) -> dict[str, np.ndarray]:
@@ -62,7 +62,7 @@ class Side(NamedTuple):
 
 def sides(temporal: Temporal, patch: Patch, values: np.ndarray) -> tuple[Side, Side] | None:
     """The views before and after, matched to the scene's filled `values`."""
-    views, ranked = temporal.views(patch), np.argsort(np.abs(temporal.days) + DAYS_FOR_NOISE * temporal.noise)
+    views, ranked = temporal.views(patch), np.argsort(np.abs(temporal.days) + DAYS_FOR_NOISE * temporal.spoilt)
     before, after = ([place for place in ranked if sign * temporal.days[place] > -SAME_DAY] for sign in (-1, 1))
     if not (before and after):
         return None
@@ -129,7 +129,7 @@ def resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tupl
 
     kept = (abrupt & ~gradual)[region] & ~scene.glimpsed.take(at)
     conflict.put(at[kept], True)
-    kept &= ~(learned[region] & (np.abs(filled - changed) < NEAR_SIDE))
+    kept &= ~(learned[region] & (np.abs(filled - changed) < ON_SIDE))
     values[:, *np.divmod(at[kept], values.shape[2])] = np.where(changed, second, first)[:, kept]
     return conflict, step * conflict
 

@@ -13,7 +13,7 @@ from msi_fill.core.patch import bounds
 from msi_fill.methods.regression.spread import Links
 
 TILE, MARGIN = 128, 8  # features are made tile by tile, which skips clear ground
-BATCH = 2048  # pixels at a time, to stay in the cache
+BATCH = 4096  # pixels at a time, to stay in the cache
 MOST_VALUES = 48  # more channels than this give way to their principal components
 EDGED = 4  # principal components whose edges stop the spreading
 AROUND = [(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1) if row or column]
@@ -40,6 +40,8 @@ FROM_OTHER_DATES = Tuning()
 FROM_SERIES = Tuning(
     tones=16, details=28, neighboured=6, baseline=True, shared=0.07, discount=0.7, network_inputs=64, network_size=0.5
 )
+# In a large scene, filling costs more than learning, and minor components add little.
+FOR_LARGE_SCENES = Tuning(details=9, network_inputs=56)
 # Own bands show the day's haze and harvests, so finer and wider patterns in them can be believed.
 FROM_OWN_BANDS = Tuning(tones=16, neighboured=8, discount=0.6, noise=0.015)
 
@@ -58,7 +60,7 @@ class Features:
     baseline: int  # how many of the first channels are the baseline
     axes: np.ndarray  # (component, channel): principal axes of the values
     tone_axes: np.ndarray  # and of their logarithms
-    centre: np.ndarray
+    centre: np.ndarray  # of the tones and values; details have none
     scale: np.ndarray
     emphasis: np.ndarray  # each feature's standard deviation once scaled: less for minor components, being noisy
     typical_step: float  # squared difference in tone between neighbours
@@ -89,7 +91,7 @@ class Features:
         for kind, part in raw.kinds.items():
             emphasis[part] = EMPHASIS[kind] * (deviation[part] / deviation[part].max()) ** 0.3
         typical = float(np.median(step_sizes[step_sizes > 0])) if step_sizes.any() else 1.0
-        centre, scale = table.mean(axis=1), emphasis / deviation
+        centre, scale = table[: raw.kinds["value"].stop].mean(axis=1), emphasis / deviation
         return replace(raw, centre=centre, scale=scale, emphasis=emphasis, typical_step=typical)
 
     @cached_property
@@ -126,7 +128,7 @@ class Features:
             for start in range(0, len(pixels), BATCH):
                 at = inner[start : start + BATCH]
                 inputs = self._gather(planes, at)
-                inputs -= self.centre[:, None]
+                inputs[: len(self.centre)] -= self.centre[:, None]
                 inputs *= self.scale[:, None]
                 baseline = _flat(planes["guides"][: self.baseline]).take(at, axis=1) if self.baseline else 0.0
                 yield Batch(pixels[start : start + BATCH], inputs, baseline)
@@ -137,8 +139,8 @@ class Features:
             return {}
         found = {}
         for kind in ("tone", "broad", "neighbour"):
-            part = inputs[self.kinds[kind]]
-            found[kind] = 0.5 * np.log(self.emphasis[self.kinds[kind]] ** -2 / len(part) @ np.square(part) + 0.05)
+            part, emphasis = (array[self.kinds[kind]][:12] for array in (inputs, self.emphasis))
+            found[kind] = 0.5 * np.log(emphasis**-2 / len(part) @ np.square(part) + 0.05)
         tones = inputs[self.kinds["tone"]][:4]
         tones = (tones / self.emphasis[: len(tones), None]).clip(-3, 3)
         return found | {f"tone {number}": tone for number, tone in enumerate(tones)}

@@ -10,16 +10,18 @@ from msi_fill.core.grid import Window
 from msi_fill.core.patch import FEWEST_FOR_SERIES, ErrorFeatures, Holdout, Image, Patch, Sample, rms
 from msi_fill.methods.base import Context, Estimate, Learned, Model
 from msi_fill.methods.regression import change
-from msi_fill.methods.regression.features import FROM_OTHER_DATES, FROM_OWN_BANDS, FROM_SERIES
+from msi_fill.methods.regression.features import FOR_LARGE_SCENES, FROM_OTHER_DATES, FROM_OWN_BANDS, FROM_SERIES
 from msi_fill.methods.regression.guides import FewGuides, SeriesGuides, completed, joint_statistics
 from msi_fill.methods.regression.predictor import Prediction, Predictor, Trainer, fit
 from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 
 FEWEST_COMPLETE = 200  # pixels that have all their bands
 SMALL_GAPS = 0.03  # the share of a series' date below which its gaps aren't worth training networks
+MANY_PATCHES = 8
 FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
 LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried, and the square that each gives
 LEFT_OUT_FROM = 12  # dates that estimate each of those
+CLEAN = 0.03  # a date whose cloud and haze make less noise than this can always be one
 OWN_NOISE = 0.05  # of the date that is estimated, in the kernel's units
 STEP_MARGIN = 1.2  # on the size of a conflict, for the bound to cover both sides
 
@@ -112,7 +114,10 @@ def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
             trainer = trainer if sample.depths.sum() > SMALL_GAPS * np.prod(sample.overview.window.shape) else None
             used |= set(temporal.contributing()) if needed else set()
         else:
-            guides, tuning = FewGuides.fit(views, own), FROM_OWN_BANDS if own else FROM_OTHER_DATES
+            guides, tuning = (
+                FewGuides.fit(views, own),
+                FROM_OWN_BANDS if own else FROM_OTHER_DATES if len(views) < MANY_PATCHES else FOR_LARGE_SCENES,
+            )
             layers = [guides.layers(view) for view in views]
         predictors[given], fills = fit(viewed, guides, layers, tuning, trainer if needed else None, context)
         used |= {index - own for index in _contributing(views, guides.chosen) if needed and index >= own}
@@ -141,7 +146,7 @@ def _left_out(temporal: Temporal, patches: Sequence[Patch], context: Context) ->
     if len(temporal.dates) < 2:
         return []
     days, rng, holdouts = temporal.days, context.rng("left out"), []
-    clean = np.flatnonzero(temporal.spoilt <= np.quantile(temporal.spoilt, 0.6))
+    clean = np.flatnonzero(temporal.spoilt <= max(np.quantile(temporal.spoilt, 0.6), CLEAN))
     inner = [place for place in clean if days.min() < days[place] < days.max()]
     places = sorted(inner if len(inner) > 1 else range(len(days)), key=lambda place: abs(days[place]))[:LEFT_OUT]
     for turn in range(LEFT_OUT if len(patches) == 1 else 3 * LEFT_OUT):
@@ -150,7 +155,11 @@ def _left_out(temporal: Temporal, patches: Sequence[Patch], context: Context) ->
         square = Window(top, left, top + LEFT_OUT_SIDE, left + LEFT_OUT_SIDE).moved(*patch.window[:2])
         patch, others = patch.crop(square.clipped(patch.window)), temporal.without(place, LEFT_OUT_FROM)
         truth, views = temporal.views(patch)[place], others.views(patch)
-        if (hidden := truth.seen & np.logical_or.reduce([view.seen for view in views])).any():
+        hidden = truth.seen & others.seen(patch)
+        # So few dates can't tell a step from a usual error, and conflicts get their own bound.
+        if len(days) < FEWEST_FOR_SERIES and (conflict := Interpolation(temporal).fill(patch).conflict) is not None:
+            hidden &= ~conflict
+        if hidden.any():
             values, features = Interpolation(others).predict(patch)
             nearest = tuple(views[index] for index in np.argsort(np.abs(others.days))[:3])
             holdouts.append(Holdout(place, Patch(truth, nearest, patch.window), hidden, values, features))

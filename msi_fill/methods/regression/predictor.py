@@ -63,38 +63,28 @@ class Predictor:
         """The batches cover the gaps and their edge."""
         known, typical = patch.scene.seen, self.typical_residual
         values = np.zeros_like(patch.scene.values, order="C") if self.drift is None else self.drift.at(patch.window)
-        flat, bands = values.reshape(len(values), -1), len(values)
         pixels, predicted, described = self._predict_all(batches, True)
-        for band, found in zip(flat, predicted, strict=True):
-            band[pixels] += found
-
-        edge = np.sort(pixels[known.take(pixels)]).astype(np.int32)
+        rows, bands = np.flatnonzero(known.take(pixels)), len(values)
+        rows = rows[np.argsort(pixels[rows])]
+        edge = pixels[rows]
         where = np.divmod(edge, known.shape[1])
-        residual = (patch.scene.values[:, *where] - flat[:, edge]).T
-        carried = {
-            "misfit": rms(residual.T) - typical,
-            **change.along_edge(
-                residual if self.drift is None else residual + self.drift.near(*where, patch.window), where, typical
-            ),
-        }
+        misfit = patch.scene.values[:, *where] - predicted[:, rows]
+        residual = (misfit - values[:, *where]).T
+        carried = {"misfit": rms(residual.T) - typical, **change.along_edge(misfit.T, where, typical)}
         residual += MOMENTUM * (residual - smoothed(residual, edge, links))
         inward = spread(np.column_stack([residual, *carried.values()]), edge, known, links, pixels)
         carried = {name: inward[:, bands + place] for place, name in enumerate(carried)}
 
         depth = distance_to(known).take(pixels)
-        sizes, brightness = np.empty((2, len(pixels)), np.float32)
-        for start in range(0, len(pixels), 4 * BATCH):
-            part = slice(start, start + 4 * BATCH)
-            found = inward[part, :bands].T.copy()
-            sizes[part] = rms(found)
-            found *= CARRIED.take(depth[part].astype(np.intp), mode="clip")
-            found += flat.take(pixels[part], axis=1)
-            brightness[part] = rms(found)
-            for band, own in zip(flat, found, strict=True):
-                band[pixels[part]] = own
+        sizes, share = rms(inward[:, :bands].T), CARRIED.take(depth.astype(np.intp), mode="clip")
+        for start in range(0, len(pixels), BATCH):
+            part = slice(start, start + BATCH)
+            predicted[:, part] += inward[part, :bands].T * share[part]
+        for band, found in zip(values.reshape(bands, -1), predicted, strict=True):
+            np.add.at(band, pixels, found)
         described["spread residual"] = np.log(sizes + 0.5 * typical)
         described["misfit at the edge"] = np.log(np.maximum(carried["misfit"] + typical, 0) + 0.05 * typical)
-        described["brightness"] = np.log(brightness + 0.02)
+        described["brightness"] = np.log(rms(predicted) + 0.02)
         scale = np.where(patch.guided.take(pixels) | (not patch.guides), np.float32(1), np.float32(self.unguided))
         return values, ErrorFeatures(
             (False,) * bands, pixels, described, depth, change.under_gap(carried, depth), scale
@@ -107,7 +97,7 @@ class Predictor:
         for batch in batches:
             found, expected = self.predict(batch.inputs)
             pixels.append(batch.pixels)
-            values.append(found + batch.baseline)
+            values.append(found + batch.baseline if self.features.baseline else found)
             described.append(expected | self.features.describe(batch.inputs) if describe else {})
         joined = {name: np.concatenate([part[name] for part in described]) for name in described[0]}
         return np.concatenate(pixels), np.concatenate(values, axis=1), joined

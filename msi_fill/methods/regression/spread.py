@@ -15,7 +15,7 @@ from msi_fill.core.grid import Window
 
 SCREENING = 4e-4  # with typical links, values fade over some 30 pixels
 DIRECT = 1500  # unknowns that are solved exactly
-SWEEPS = 4  # on the finest level; each coarser one has a quarter of the pixels, and gets more
+SWEEPS = 3  # on the finest level; each coarser one has a quarter of the pixels, and gets more
 OVERRELAXATION = 1.45
 CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 FINEST = 64  # pixels: the smallest scale of the drift
@@ -44,14 +44,14 @@ class Links:
         others = at + np.array([[1], [-1], [width], [-width], [0]], at.dtype)
         weights = np.zeros(others.shape, np.float32)
         for row, (links, source) in enumerate([(self.right, 4), (self.right, 1), (self.down, 4), (self.down, 3)]):
-            links.take(others[source], out=weights[row], mode="wrap")  # past the edge, this finds the zeros
+            weights[row] = links.ravel()[others[source]]  # before the first row or column, this finds the zeros
         return others, weights
 
 
 def spread(values: np.ndarray, at: np.ndarray, known: np.ndarray, links: Links, to: np.ndarray) -> np.ndarray:
     """(pixel, channel) at the flat indexes `to`, from values `at` sorted ones: all known pixels by a gap, or more."""
     gap = ~known
-    rim = np.flatnonzero(gap & cv2.dilate(known.view(np.uint8), CROSS).view(bool)).astype(np.int32)
+    rim = np.flatnonzero(gap & cv2.dilate(known.view(np.uint8), CROSS).view(bool))
     if not len(rim):
         return np.zeros((len(to), values.shape[1]), np.float32)
     others, weights = links.neighbours(rim)
@@ -79,7 +79,7 @@ def _solve(
     red = gap.copy()
     red[::2, 1::2] = red[1::2, ::2] = False
     reds = np.count_nonzero(red)
-    at = np.concatenate([np.flatnonzero(red), np.flatnonzero(gap & ~red)], dtype=np.int32)
+    at = np.concatenate([np.flatnonzero(red), np.flatnonzero(gap & ~red)])
     rows = np.zeros(gap.shape, np.int32)
     rows.ravel()[at] = np.arange(len(at))
     others, weights = links.neighbours(at)
@@ -123,7 +123,8 @@ def _solve(
 def _matrix(weights: np.ndarray, columns: np.ndarray, width: int) -> sparse.csr_array:
     """One row for each column of the two arrays."""
     starts = np.arange(0, weights.size + 1, len(weights), dtype=np.int32)
-    return sparse.csr_array((weights.T.ravel(), columns.T.ravel(), starts), shape=(weights.shape[1], width))
+    entries = (np.stack(list(array), axis=1).ravel() for array in (weights, columns.astype(np.int32, copy=False)))
+    return sparse.csr_array((*entries, starts), shape=(weights.shape[1], width))
 
 
 def _pairs(layer: np.ndarray, axis: int) -> np.ndarray:
@@ -159,11 +160,6 @@ class Drift:
             for explained, band in zip(field, left, strict=True):
                 explained += _blurred(band - explained * weight, sigma) / support
         return Drift(field, area, cell)
-
-    def near(self, rows: np.ndarray, columns: np.ndarray, window: Window) -> np.ndarray:
-        """(pixel, band) for some pixels of a window, from the nearest cell."""
-        top, left, *_ = window.moved(-self.area.top, -self.area.left)
-        return self.field[:, (rows + top) // self.cell, (columns + left) // self.cell].T
 
     def at(self, window: Window) -> np.ndarray:
         """(band, y, x), by bilinear interpolation."""

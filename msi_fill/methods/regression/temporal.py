@@ -24,6 +24,8 @@ SAME_DAY = 1.0  # a view this near, in days, is both before and after
 LEAST_NOISE, FOR_COVER, FOR_CLOUD_NEARBY = 0.0066, 0.1, 0.63
 FOR_MISFIT, FOR_SHADE, FOR_HAZE = 0.046, 0.07, 0.34
 HAZY = 0.02
+WORST = 0.1  # the share of a date's cells that count no more than the next worst
+AROUND = 3  # dates on each side
 DEHAZED = 0.44  # the share of a date's excess blue that is taken off all its bands
 LEAST_MISFIT = 0.007  # reflectance
 
@@ -83,12 +85,15 @@ class Temporal:
         noise, blue = model.noise + FOR_CLOUD_NEARBY * nearby, haze_band(patches[0].scene)
         for _ in range(ROUNDS):
             residuals, scaled = model._left_out(values, seen, noise)
-            misfit, excess = np.square(scaled).mean(axis=2).sum(axis=0) / counts, residuals @ blue
+            # The worst cells may have changed for good, which is no fault of the date.
+            squares = np.square(scaled).mean(axis=2)
+            worst = np.take_along_axis(np.sort(squares, axis=0), -1 - (WORST * counts).astype(int)[None], axis=0)
+            misfit, excess = np.minimum(squares, worst).sum(axis=0) / counts, residuals @ blue
             unit = float(np.median(misfit[counts >= 0.2 * counts.max()])) + LEAST_MISFIT**2
             spoilt = base + FOR_HAZE * _positive(excess.sum(axis=0) / counts / HAZY) ** 2
             haze = DEHAZED * _positive(excess).sum(axis=0) / counts
             model = replace(model, noise=spoilt + FOR_MISFIT * misfit / unit, spoilt=spoilt, haze=haze, unit=unit)
-            noise = model._local_noise(nearby, excess, scaled)
+            noise = model._local_noise(values, seen, nearby, residuals, scaled, blue)
         return model
 
     def views(self, patch: Patch) -> list[Image]:
@@ -114,7 +119,7 @@ class Temporal:
     def contributing(self) -> list[int]:
         """The guides that have a real share in the estimate, the largest first."""
         weights = np.linalg.solve(self._among + np.diag(self.noise), kernel(self.days))
-        return [self.dates[place] for place in np.argsort(-weights) if abs(weights[place]) > LEAST_WEIGHT]
+        return [self.dates[place] for place in np.argsort(-weights) if abs(weights[place]) > 2 * LEAST_WEIGHT]
 
     def estimate(self, patch: Patch, cell: int = 1) -> Interpolated:
         """The scene's date from the others alone. A pixel of the patch stands for `cell` of the scene's."""
@@ -124,7 +129,7 @@ class Temporal:
         values, shares, nearby = _cells(views, side, side * cell)
         seen = shares > 0
         residuals, scaled = self._left_out(values, seen, self.noise + FOR_CLOUD_NEARBY * nearby)
-        noise = self._local_noise(nearby, residuals @ haze_band(patch.scene), scaled)
+        noise = self._local_noise(values, seen, nearby, residuals, scaled, haze_band(patch.scene))
         # Ground that changes much is followed closely, and steady ground is averaged over more dates.
         trust = seen / (noise + 0.3)
         activity = (np.square(scaled).mean(axis=2) * trust).sum(axis=1) / (trust.sum(axis=1) + 1e-9) / self.unit + 0.03
@@ -174,9 +179,28 @@ class Temporal:
         residuals = precision @ ((values - self.mean) * seen[..., None]) * (variance * compared)[..., None]
         return residuals, residuals / np.sqrt(_positive(variance - noise) + 0.05)[..., None]
 
-    def _local_noise(self, nearby: np.ndarray, excess: np.ndarray, scaled: np.ndarray) -> np.ndarray:
-        shade = _positive(-scaled.mean(axis=2)) ** 2 / self.unit
-        return self.noise + FOR_CLOUD_NEARBY * nearby + FOR_HAZE * _positive(excess / HAZY) ** 2 + FOR_SHADE * shade
+    def _local_noise(
+        self,
+        values: np.ndarray,
+        seen: np.ndarray,
+        nearby: np.ndarray,
+        residuals: np.ndarray,
+        scaled: np.ndarray,
+        blue: np.ndarray,
+    ) -> np.ndarray:
+        """Haze and shade pass, so a view that dates on one side bear out has neither."""
+        haze = _positive(np.minimum(residuals @ blue, self._rise(values @ blue, seen))) / HAZY
+        darker = _positive(-residuals.mean(axis=2))
+        passing = _positive(np.minimum(darker, self._rise(-values.mean(axis=2), seen))) / (darker + 1e-9)
+        shade = (passing * scaled.mean(axis=2)) ** 2 / self.unit
+        return self.noise + FOR_CLOUD_NEARBY * nearby + FOR_HAZE * haze**2 + FOR_SHADE * shade
+
+    def _rise(self, signal: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        """(cell, date): how far the signal stands above the lowest of a few dates before, and of a few after."""
+        turn = np.argsort(np.argsort(self.days))
+        lag, known = turn - turn[:, None], np.where(seen, signal, np.inf)[:, None]
+        lows = [np.where((side * lag > 0) & (side * lag <= AROUND), known, np.inf).min(axis=2) for side in (-1, 1)]
+        return signal - np.nan_to_num(lows, posinf=-1.0).max(axis=0)
 
 
 def enlarged(cells: np.ndarray, side: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -23,6 +23,7 @@ LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried
 LEFT_OUT_FROM = 12  # dates that estimate each of those
 CLEAN = 0.03  # a date whose cloud and haze make less noise than this can always be one
 OWN_NOISE = 0.05  # of the date that is estimated, in the kernel's units
+LEAST_ERROR = 0.03  # of the brightness: a day's air and light differ by this, which a few dates may not show
 STEP_MARGIN = 1.2  # on the size of a conflict, for the bound to cover both sides
 
 
@@ -71,7 +72,7 @@ class Interpolation(Model):
         conflict, step = (
             change.resolve(*sides, patch.scene.hiding(patch.scene.glimpsed), values) if sides else (None, None)
         )
-        least = None if step is None else STEP_MARGIN * step
+        least = np.maximum(LEAST_ERROR * rms(values), 0 if step is None else STEP_MARGIN * step)
         return Estimate(values, [features], estimated=self.temporal.seen(patch), conflict=conflict, least_error=least)
 
     def predict(self, patch: Patch) -> Prediction:

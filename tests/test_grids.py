@@ -11,7 +11,8 @@ from rasterio.warp import calculate_default_transform, reproject, transform_boun
 from msi_fill.core.grid import LON_LAT, Grid, Window
 from msi_fill.demo import synthetic
 from msi_fill.errors import InputError, UsageError
-from msi_fill.sources import open_mask, open_scene
+from msi_fill.options import Options
+from msi_fill.sources import open_masks, open_scene
 from msi_fill.sources.align import align, aoi_window
 
 UTM, TRANSFORM = CRS.from_user_input(synthetic.CRS), synthetic.TRANSFORM
@@ -83,7 +84,9 @@ def test_a_coarser_resolution_averages_bands_and_picks_classes(tmp_path, place, 
 
 def test_a_coarse_mask_keeps_its_classes(tmp_path, place, write_tif):
     classes = place.scl[-1, ::2, ::2]
-    mask = open_mask(write_tif(tmp_path / "T31_SCL_20m.tif", classes, transform=TRANSFORM @ Affine.scale(2)))
+    [mask] = open_masks(
+        write_tif(tmp_path / "T31_SCL_20m.tif", classes, transform=TRANSFORM @ Affine.scale(2)), Options()
+    )
     assert mask.bands[0].role == "scl"
     np.testing.assert_array_equal(whole(align(mask, GRID, mask=True)).values[0], classes.repeat(2, 0).repeat(2, 1))
 

@@ -16,7 +16,8 @@ from rasterio.enums import ColorInterp
 from msi_fill import InputError, fill_file
 from msi_fill.demo import BANDS
 from msi_fill.demo.synthetic import TRANSFORM
-from msi_fill.sources import input_files, open_mask, open_scene
+from msi_fill.options import Options
+from msi_fill.sources import open_masks, open_scene
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 SAFE_XML = """<n1:Level-2A_User_Product xmlns:n1="urn:s2"><PRODUCT_START_TIME>2023-05-04T10:00:00Z</PRODUCT_START_TIME>
@@ -58,9 +59,9 @@ def test_a_safe_opens_as_a_folder_a_zip_or_its_manifest(safe, place):
         values = whole(pickle.loads(pickle.dumps(scene))).values
         np.testing.assert_array_equal(values[3], place.scene[3] + 1000)
         np.testing.assert_array_equal(values[0], place.scene[0, ::6, ::6].repeat(6, 0).repeat(6, 1) + 1000)
-    assert list(map(str, input_files(open_scene(archive)))) == [archive]
+    assert list(map(str, set(open_scene(archive).files))) == [archive]
     np.testing.assert_array_equal(whole(open_scene(safe, resolution=20)).values[3], place.scene[3, ::2, ::2] + 1000)
-    assert [band.role for band in open_mask(safe).bands] == ["scl"]
+    assert [band.role for band in open_masks(safe, Options())[0].bands] == ["scl"]
 
 
 def test_an_output_made_from_a_safe_gives_true_reflectance(safe, tifs, place):
@@ -97,7 +98,7 @@ def test_a_vrt_with_a_type_and_nodata_for_each_band(tmp_path, write_tif):
     (tmp_path / "both.vrt").write_text(f'<VRTDataset rasterXSize="2" rasterYSize="1">{bands}</VRTDataset>')
     scene = open_scene(tmp_path / "both.vrt")
     assert whole(scene).valid[:, 0].tolist() == [[False, True], [True, False]]
-    assert {path.name for path in input_files(scene)} == {"both.vrt", "1.tif", "2.tif"}
+    assert {path.name for path in scene.files} == {"both.vrt", "1.tif", "2.tif"}
 
 
 def test_the_variables_of_a_netcdf_file_are_bands(tmp_path, place, write_tif):
@@ -119,7 +120,7 @@ def test_a_url_is_read_and_its_token_is_kept_out_of_names_and_errors(tifs, place
                 open_scene(f"{address}/absent.tif?token=secret")
         finally:
             server.kill()
-    assert scene.name == "cog.tif" and not input_files(scene) and "secret" not in scene.location + str(error.value)
+    assert scene.name == "cog.tif" and not scene.files and "secret" not in scene.location + str(error.value)
 
 
 RANGE_SERVER = """

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from rasterio.enums import ColorInterp
@@ -55,23 +54,16 @@ def open_scene(
     path: Source, *, bands: Sequence[str] | None = None, resolution: float | None = None, history: bool = False
 ) -> Scene:
     """A source of one date, with its bands named `bands` and at this `resolution`, as `open_dates` gives it."""
-    return _one(open_dates(path, Options(bands=bands, resolution=resolution), history))
+    scenes = open_dates(path, Options(bands=bands, resolution=resolution), history)
+    if len(scenes) != 1:
+        raise InputError(f"{redact(str(path))} holds {len(scenes)} dates, where one is wanted")
+    return scenes[0]
 
 
 def open_masks(path: Source, options: Options) -> list[Scene]:
     """One mask, or a cube's for each date. Of a product, its quality layer; of a picture, what isn't black."""
     found = _open(path, replace(options, resolution=None, keep_bands=None), is_mask=True)
     return [infer.describe_mask(_painted(mask), options) for mask in found]
-
-
-def open_mask(path: Source) -> Scene:
-    return _one(open_masks(path, Options()))
-
-
-def _one(scenes: Sequence[Scene]) -> Scene:
-    if len(scenes) > 1:
-        raise InputError(f"{scenes[0].location} holds {len(scenes)} dates, where one is wanted")
-    return scenes[0]
 
 
 def _painted(mask: Scene) -> Scene:
@@ -90,11 +82,6 @@ def as_gdal_reads(scene: Scene) -> Scene:
             former = infer.describe(_open_with_gdal(scene.location, scene.name, None)[0], None)
             return former if former.grid.transform.almost_equals(scene.grid.transform) else scene
     return scene
-
-
-def input_files(scene: Scene) -> list[Path]:
-    """Every local file that the scene reads."""
-    return list(dict.fromkeys(file.resolve() for file in scene.files))
 
 
 def _open(path: Source, options: Options, is_mask: bool = False) -> list[Scene]:

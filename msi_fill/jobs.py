@@ -14,7 +14,7 @@ from msi_fill.errors import UsageError
 from msi_fill.options import Options
 
 SYNONYMS = {"scene": "scenes", "histories": "history"}
-PATH_OPTIONS = ("scenes", "history", "mask", "output")
+PATH_OPTIONS = ("scenes", "history", "mask", "output", "catalog")
 
 
 def read_job(path: Path, known: Collection[str]) -> dict[str, Any]:

@@ -166,6 +166,15 @@ def test_a_hazy_date_follows_its_neighbours_and_a_change_of_baseline_is_seen(pla
         assert follow_neighbours([decoded(scene)[0], decoded(clear)[0]], [None, None])[0].units[0].zero == zero
 
 
+def test_a_hazy_date_follows_its_neighbours_where_their_declared_offset_is_impossible(place):
+    clear = place.truth[[1, 2, 3, 7]]
+    hazy = (clear * 0.7 + 1750).astype("u2")
+    times = np.datetime64("2023-05-01") + np.arange(4) * np.timedelta64(5, "D")
+    for added in (0, 1000):
+        dates = [decoded(date + added, scale=1e-4, offset=-0.1)[0] for date in (clear, hazy, clear, clear)]
+        assert [each.units[0].zero for each in follow_neighbours(dates, times)] == [added] * 4
+
+
 @pytest.mark.parametrize(("dtype", "fill"), [("u2", 0), ("f4", 0), ("i2", -9999), ("f4", np.nan), ("f8", np.inf)])
 def test_padding_is_a_gap_and_a_dark_band_is_not(place, dtype, fill):
     values = place.truth.astype(dtype)

@@ -114,8 +114,12 @@ def _optical(
         levels = zip(bands, _darkest(units, samples, 0.01), strict=True)
         darkest = {band.role: level / DN for band, level in levels if band.role and level < np.inf}
         excess, remark = _hidden_offset(scene, darkest, is_settled) if len(darkest) >= 3 else (0, "")
-        units = [replace(unit, zero=unit.zero + excess * DN / unit.gain) for unit in units]
-        note, darkest = note + remark, darkest if remark and excess >= 0 and not is_settled else {}
+        if len(darkest) >= 3 and all(round(unit.zero * unit.gain / DN) == BASELINE_OFFSET for unit in units):
+            # Only dark ground shows that a declared offset is wrong, so a hazy date may have to follow the others.
+            darkest = {role: level + BASELINE_OFFSET for role, level in darkest.items()}
+        elif not remark or excess < 0 or is_settled:
+            darkest = {}
+        units, note = [replace(unit, zero=unit.zero + excess * DN / unit.gain) for unit in units], note + remark
     units = [replace(unit, zero=round(unit.zero, 6), calibrated=bool(scale) or not doubt) for unit in units]
     units = [
         replace(unit, floor=min(DN, least), marks=_marks(scene, unit))

@@ -182,8 +182,12 @@ def _line_up(dates: Sequence[dict[int, np.ndarray]]) -> tuple[np.ndarray, np.nda
 def _choose_in_series(series: Prepared, date: int, guides: Sequence[Guide], clear: np.ndarray) -> Selection:
     """Near and clean dates, so that each point, above all in the gaps, is seen a few times before and after."""
     profiles, area = series.profiles, series.request.area
-    dropped = {series.dates[guide.date].name: UNRELATED for guide in guides if profiles[guide.date].unrelated}
-    if not (guides := [guide for guide in guides if not profiles[guide.date].unrelated]):
+    odd = {guide.date for guide in guides if profiles[guide.date].unrelated}
+    if series.request.options.resamples:
+        # The steps run from the first date that shows ground to the last, so those must stay.
+        odd -= {pick(guides, key=lambda guide: guide.days).date for pick in (min, max) if guides}
+    dropped = {series.dates[guide.date].name: UNRELATED for guide in guides if guide.date in odd}
+    if not (guides := [guide for guide in guides if guide.date not in odd]):
         return Selection(date, [], dropped, True)
     entries = area.shape[0] * area.shape[1] * len(series.dates[date].scene.spectral)
     days, seen = np.array([guide.days for guide in guides]), np.array([profiles[guide.date].seen for guide in guides])

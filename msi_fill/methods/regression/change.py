@@ -23,14 +23,16 @@ SETTLED = 8  # pixels from the edge, within which the visible ground still tells
 # Two views conflict where they differ by this much reflectance, more for each day between them, and by so many
 # times their usual difference. The region runs on while the difference keeps a share of that.
 LEAST_STEP, STEP_A_DAY, UNUSUAL, RIM = 0.03, 0.0005, 4.0, 0.5
+USUAL, USUAL_A_DAY = 0.006, 0.001  # the most that counts as their usual difference
 STEADY = 3.0  # a step is so many times the change to the next view on either side
+LOSS, FOR_LOSS = 0.1, 1.8  # a fall in NDVI, which is abrupt more often than a rise; it eases both tests by this
 WHITE = 0.04  # a step in blue, beyond which the brighter side is snow or cloud
 DAYS_FOR_NOISE = 40  # a view whose cloud and haze make a noise of 1 is as good as a clean one this much further off
 MOST_GAIN = 1.1  # in matching a view's colour to the scene's
 LIFT = np.float32(0.1)  # added before a ratio, so that the match is part gain and part offset
 FEWEST_VISIBLE = 12  # pixels of a change, whose state then counts as much as nearness in time
 ALIKE = 0.9  # the cosine between the spectra of two changes of one kind
-NEAR_SIDE, ON_SIDE = 0.25, 0.18  # of the way from one side to the other
+NEAR_SIDE, ON_SIDE = 0.25, 0.1  # of the way from one side to the other
 
 
 def along_edge(residual: np.ndarray, where: tuple[np.ndarray, ...], typical: float) -> dict[str, np.ndarray]:
@@ -94,7 +96,8 @@ def _side(views: list[Image], days: np.ndarray, scene: np.ndarray) -> Side:
 def resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where the two sides conflict, put the likelier one in `values`. Gives (y, x) those pixels, and their step."""
     step, conflict = rms(after.values - before.values), np.zeros_like(scene.seen)
-    at, region = _regions(step, before.days + after.days)
+    lost = _greenness(before.values, scene) - _greenness(after.values, scene) > LOSS
+    at, region = _regions(step, before.days + after.days, np.where(lost, np.float32(FOR_LOSS), np.float32(1)))
     if not len(at):
         return conflict, step * conflict
     first, second, visible = _taken(before.values, at), _taken(after.values, at), scene.seen.take(at)
@@ -112,7 +115,8 @@ def resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tupl
     # Its darker side may be brief, as a flood is, unless it is darker in every band, as a missed shadow is.
     shift, size = np.array([mean(band) for band in second - first]), mean(step.take(at))
     darkens = shift.sum(axis=0) < 0
-    varies = [STEADY * mean(rms(_next(side, at) - _taken(side.values, at))) > size for side in (before, after)]
+    steady = np.where(mean(lost.take(at)) > 0.5, STEADY / FOR_LOSS, STEADY)
+    varies = [steady * mean(rms(_next(side, at) - _taken(side.values, at))) > size for side in (before, after)]
     shaded = np.where(darkens, shift, -shift).max(axis=0) < 0
     abrupt = ~np.where(darkens, varies[0] | (varies[1] & shaded), varies[1] | (varies[0] & shaded))
 
@@ -129,17 +133,31 @@ def resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tupl
 
     kept = (abrupt & ~gradual)[region] & ~scene.glimpsed.take(at)
     conflict.put(at[kept], True)
-    kept &= ~(learned[region] & (np.abs(filled - changed) < ON_SIDE))
-    values[:, *np.divmod(at[kept], values.shape[2])] = np.where(changed, second, first)[:, kept]
+    # A fill that has learned from the change is only moved towards its side.
+    off = changed - filled
+    moved = _taken(values, at) + (off - off.clip(-ON_SIDE, ON_SIDE)) * (second - first)
+    chosen = np.where(learned[region], moved, np.where(changed, second, first))
+    values[:, *np.divmod(at[kept], values.shape[2])] = chosen[:, kept]
     return conflict, step * conflict
 
 
-def _regions(step: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _greenness(values: np.ndarray, like: Image) -> np.ndarray:
+    """(y, x) NDVI; 0 without its bands."""
+    nir = next((role for role in ("nir", "nir08") if role in like.roles), None)
+    if not nir or "red" not in like.roles:
+        return np.zeros_like(values[0])
+    high, low = values[like.roles.index(nir)], values[like.roles.index("red")]
+    return (high - low) / (np.abs(high + low) + np.float32(0.02))
+
+
+def _regions(step: np.ndarray, span: np.ndarray, leniency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The flat indexes of the pixels where the step is large, and the number of each one's connected region."""
     known = step[np.isfinite(span)]
     # The cap lets a change of the whole scene stand out, if it was quick.
-    usual = np.minimum(np.median(known[:: 1 + len(known) // 5000]) if len(known) else 0, 0.006 + 0.001 * span)
-    excess = np.nan_to_num(step / np.maximum(LEAST_STEP + STEP_A_DAY * span, UNUSUAL * usual)).astype(np.float32)
+    usual = np.minimum(np.median(known[:: 1 + len(known) // 5000]) if len(known) else 0, USUAL + USUAL_A_DAY * span)
+    excess = np.nan_to_num(step / np.maximum(LEAST_STEP + STEP_A_DAY * span, UNUSUAL * usual / leniency)).astype(
+        np.float32
+    )
     if not (core := ~grow(excess < 1, 1)).any():
         return np.zeros(0, int), np.zeros(0, int)
     large = (cv2.medianBlur(excess, 3) > RIM) & (excess > 0)

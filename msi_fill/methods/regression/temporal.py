@@ -24,6 +24,7 @@ SAME_DAY = 1.0  # a view this near, in days, is both before and after
 LEAST_NOISE, FOR_COVER, FOR_CLOUD_NEARBY = 0.0066, 0.1, 0.63
 FOR_MISFIT, FOR_SHADE, FOR_HAZE = 0.046, 0.07, 0.34
 HAZY = 0.02
+OTHER_YEAR, REPLACED = 270, 0.05  # days; and the difference in reflectance that makes a noise of 1
 WORST = 0.1  # the share of a date's cells that count no more than the next worst
 AROUND = 3  # dates on each side
 DEHAZED = 0.44  # the share of a date's excess blue that is taken off all its bands
@@ -133,8 +134,9 @@ class Temporal:
         # Ground that changes much is followed closely, and steady ground is averaged over more dates.
         trust = seen / (noise + 0.3)
         activity = (np.square(scaled).mean(axis=2) * trust).sum(axis=1) / (trust.sum(axis=1) + 1e-9) / self.unit + 0.03
+        noise = noise / activity[:, None] + self._replaced(values, trust)
         across = kernel(self.days) * seen
-        weights = np.linalg.solve(self._covariance(seen, noise / activity[:, None]), across[..., None])[..., 0]
+        weights = np.linalg.solve(self._covariance(seen, noise), across[..., None])[..., 0]
         variance = np.maximum(kernel(np.zeros(1)) - (weights * across).sum(axis=1), 0)
 
         # A date with next to no weight is only kept for pixels that no other sees.
@@ -194,6 +196,13 @@ class Temporal:
         passing = _positive(np.minimum(darker, self._rise(-values.mean(axis=2), seen))) / (darker + 1e-9)
         shade = (passing * scaled.mean(axis=2)) ** 2 / self.unit
         return self.noise + FOR_CLOUD_NEARBY * nearby + FOR_HAZE * haze**2 + FOR_SHADE * shade
+
+    def _replaced(self, values: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        """(cell, date): the noise of another year's view whose ground was another, as after a felling."""
+        weights = trust * nearness(self.days) ** 2
+        near = np.einsum("ij,ijk->ik", weights, values) / (weights.sum(axis=1, keepdims=True) + 1e-12)
+        apart = np.square(values - near[:, None]).mean(axis=2) / REPLACED**2
+        return np.square(apart) * (np.abs(self.days) > OTHER_YEAR) * (trust > 0)
 
     def _rise(self, signal: np.ndarray, seen: np.ndarray) -> np.ndarray:
         """(cell, date): how far the signal stands above the lowest of a few dates before, and of a few after."""

@@ -159,15 +159,15 @@ class Thumbnails:
         source = np.where(self._layer("reason") == Reason.OUTSIDE, 0, self._layer("source")).astype(np.uint8)
         source = source.repeat(zoom, axis=0).repeat(zoom, axis=1)
         corrected, empty = source == Source.CORRECTED.value, source == Source.EMPTY.value
-        pixels, legend = np.zeros((*source.shape, 4), np.uint8), dict[str, str]()
-        cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
-        areas = (source > 0) & ~corrected & ~empty, corrected, empty
-        for (label, colour), area in zip(OUTLINES.items(), areas, strict=True):
-            inside = cv2.erode(
-                area.view(np.uint8), cross, iterations=round(max(area.shape) / OUTLINE_SIDE), borderValue=0
-            )
-            legend |= _paint(pixels, [(label, f"{colour}ff", area & (inside == 0))])
-        return Map("Outline", pixels, legend)
+        cross, width = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)), round(max(source.shape) / OUTLINE_SIDE)
+        # Filled and corrected pixels mingle finely, so they share one rim. The map of the gaps tells them apart.
+        estimated, left = (
+            area & (cv2.erode(area.view(np.uint8), cross, iterations=width, borderValue=0) == 0)
+            for area in ((source > 0) & ~empty, empty)
+        )
+        rims = zip(OUTLINES.items(), (estimated, estimated & corrected, left), strict=True)
+        pixels = np.zeros((*source.shape, 4), np.uint8)
+        return Map("Outline", pixels, _paint(pixels, [(label, f"{colour}ff", rim) for (label, colour), rim in rims]))
 
     def _layer(self, name: str) -> np.ndarray:
         return self.quality[QUALITY_LAYERS.index(name)]

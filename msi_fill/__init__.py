@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from msi_fill.api import Quality, fill, fill_file, fill_files
     from msi_fill.output.analysis import open_filled
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FitError",
     "InputError",

@@ -19,7 +19,9 @@ from msi_fill.engine.request import Request
 from msi_fill.engine.screen import is_flagged
 
 MOST_GUIDES = 8
-MOST_IN_SERIES, SERIES_ENTRIES = 16, 30e6  # a small scene has more guides, while they hold no more entries than this
+# In a series, a scene has as many guides as hold so many entries, within these limits. Up to MOST_GUIDES, it also
+# takes any that is the first on its side to see this share of the points.
+FEWEST_IN_SERIES, MOST_IN_SERIES, SERIES_ENTRIES, NEW_GROUND = 6, 16, 40e6, 0.005
 CANDIDATES = 16  # in an undated cube, the nearest dates that are compared
 POINTS = 1000  # at which a date is profiled
 NEAR, FAR = 4, 64  # pixels by which a history is shifted on slight evidence, and on strong
@@ -194,10 +196,15 @@ def _choose_in_series(series: Prepared, date: int, guides: Sequence[Guide], clea
     haze = np.array([profiles[guide.date].haze for guide in guides])
     worth = np.nan_to_num(nearness(days), nan=0.1) / (1 + ((haze - haze.min()) / 0.04) ** 2)
     need, side, chosen = np.tile(np.where(clear, 0.3, 1), (2, 1)), (days > 0).astype(int), []
-    for _ in range(min(len(guides), int(np.clip(SERIES_ENTRIES / entries, MOST_GUIDES, MOST_IN_SERIES)))):
-        best = int(np.argmax(worth * np.choose(side, need @ seen.T)))
+    count, unseen = int(np.clip(SERIES_ENTRIES / entries, FEWEST_IN_SERIES, MOST_IN_SERIES)), np.ones(need.shape, bool)
+    for turn in range(min(len(guides), max(count, MOST_GUIDES))):
+        wanted = (turn < count) | ((unseen[side] & seen).mean(axis=1) > NEW_GROUND)
+        if not wanted.any():
+            break
+        best = int(np.argmax(np.where(wanted & (worth >= 0), worth * np.choose(side, need @ seen.T), -1)))
         # The first view of a point on each side counts far more than any further one.
-        need[side[best]] *= np.where(seen[best], np.where(need[side[best]] >= 0.3, 0.2, 0.8), 1)
+        need[side[best]] *= np.where(seen[best], np.where(unseen[side[best]], 0.2, 0.8), 1)
+        unseen[side[best]] &= ~seen[best]
         worth[best], apart = -1, profiles[guides[best].date].offset - profiles[date].offset
         rows, columns = (np.sign(apart) * np.floor(np.abs(apart) + 0.35)).astype(int).tolist()
         chosen.append(replace(guides[best], shift=(rows, columns)))

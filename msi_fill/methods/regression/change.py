@@ -32,6 +32,7 @@ MOST_GAIN = 1.1  # in matching a view's colour to the scene's
 LIFT = np.float32(0.1)  # added before a ratio, so that the match is part gain and part offset
 FEWEST_VISIBLE = 12  # pixels of a change, whose state then counts as much as nearness in time
 ALIKE = 0.9  # the cosine between the spectra of two changes of one kind
+STEP_MARGIN = 1.2  # on the size of a conflict, for the bound to cover both sides
 NEAR_SIDE, ON_SIDE = 0.25, 0.1  # of the way from one side to the other
 
 
@@ -62,14 +63,19 @@ class Side(NamedTuple):
     views: list[Image]  # best first
 
 
-def sides(temporal: Temporal, patch: Patch, values: np.ndarray) -> tuple[Side, Side] | None:
-    """The views before and after, matched to the scene's filled `values`."""
-    views, ranked = temporal.views(patch), np.argsort(np.abs(temporal.days) + DAYS_FOR_NOISE * temporal.spoilt)
-    before, after = ([place for place in ranked if sign * temporal.days[place] > -SAME_DAY] for sign in (-1, 1))
-    if not (before and after):
-        return None
-    first, second = (_side([views[place] for place in side], temporal.days[side], values) for side in (before, after))
-    return first, second
+def settle(temporal: Temporal, patch: Patch, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the views before and after conflict, put the likelier one in the filled `values`.
+
+    Gives (y, x) those pixels, and the error in reflectance that covers both sides.
+    """
+    ranked = np.argsort(np.abs(temporal.days) + DAYS_FOR_NOISE * temporal.spoilt)
+    sides = [[place for place in ranked if sign * temporal.days[place] > -SAME_DAY] for sign in (-1, 1)]
+    if not all(sides):
+        return np.zeros_like(patch.scene.seen), np.zeros_like(values[0])
+    views, filled = temporal.views(patch), np.where(patch.scene.known, patch.scene.values, values)
+    before, after = (_side([views[place] for place in side], temporal.days[side], filled) for side in sides)
+    conflict, step = _resolve(before, after, patch.scene, values)
+    return conflict, np.float32(STEP_MARGIN) * step * conflict
 
 
 def _side(views: list[Image], days: np.ndarray, scene: np.ndarray) -> Side:
@@ -93,13 +99,12 @@ def _side(views: list[Image], days: np.ndarray, scene: np.ndarray) -> Side:
     return Side(values, distance, rank, views)
 
 
-def resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the two sides conflict, put the likelier one in `values`. Gives (y, x) those pixels, and their step."""
+def _resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     step, conflict = rms(after.values - before.values), np.zeros_like(scene.seen)
     lost = _greenness(before.values, scene) - _greenness(after.values, scene) > LOSS
     at, region = _regions(step, before.days + after.days, np.where(lost, np.float32(FOR_LOSS), np.float32(1)))
     if not len(at):
-        return conflict, step * conflict
+        return conflict, step
     first, second, visible = _taken(before.values, at), _taken(after.values, at), scene.seen.take(at)
     sizes, shown_pixels = np.bincount(region), np.bincount(region, visible)
 
@@ -138,7 +143,7 @@ def resolve(before: Side, after: Side, scene: Image, values: np.ndarray) -> tupl
     moved = _taken(values, at) + (off - off.clip(-ON_SIDE, ON_SIDE)) * (second - first)
     chosen = np.where(learned[region], moved, np.where(changed, second, first))
     values[:, *np.divmod(at[kept], values.shape[2])] = chosen[:, kept]
-    return conflict, step * conflict
+    return conflict, step
 
 
 def _greenness(values: np.ndarray, like: Image) -> np.ndarray:

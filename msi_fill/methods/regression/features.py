@@ -33,7 +33,8 @@ class Tuning:
     discount: float = 0.8  # the share of a square's mean error that a network is forgiven
     noise: float = 0.05  # added to a network's inputs in training
     network_inputs: int | None = None  # None for all the features
-    network_size: float = 1.0  # a factor on its width and its steps, by which its learning rate is divided
+    network_size: float = 1.0  # a factor on their width, by which their learning rate is divided
+    effort: float = 1.0  # a factor on their steps
 
 
 FROM_OTHER_DATES = Tuning()

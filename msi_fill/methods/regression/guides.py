@@ -159,6 +159,9 @@ class SeriesGuides:
         return layers
 
 
+Guides = FewGuides | SeriesGuides
+
+
 def _regression(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean = inputs.mean(axis=1, keepdims=True)
     inputs = inputs - mean

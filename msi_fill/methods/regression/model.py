@@ -10,13 +10,14 @@ from msi_fill.core.grid import Window
 from msi_fill.core.patch import FEWEST_FOR_SERIES, ErrorFeatures, Holdout, Image, Patch, Sample, rms
 from msi_fill.methods.base import Context, Estimate, Learned, Model
 from msi_fill.methods.regression import change
-from msi_fill.methods.regression.features import FOR_LARGE_SCENES, FROM_OTHER_DATES, FROM_OWN_BANDS, FROM_SERIES
-from msi_fill.methods.regression.guides import FewGuides, SeriesGuides, completed, joint_statistics
+from msi_fill.methods.regression.features import FOR_LARGE_SCENES, FROM_OTHER_DATES, FROM_OWN_BANDS, FROM_SERIES, Tuning
+from msi_fill.methods.regression.guides import FewGuides, Guides, SeriesGuides, completed, joint_statistics
 from msi_fill.methods.regression.predictor import Prediction, Predictor, Trainer, fit
 from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 
 FEWEST_COMPLETE = 200  # pixels that have all their bands
-SMALL_GAPS = 0.03  # the share of a series' date below which its gaps aren't worth training networks
+# A series has many dates to fill, so each one's networks train by the share of it that is gap.
+SMALL_GAPS, EFFORT_FOR_GAPS, MOST_EFFORT = 0.04, 2.0, 0.9
 MANY_PATCHES = 8
 FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
 LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried, and the square that each gives
@@ -24,7 +25,6 @@ LEFT_OUT_FROM = 12  # dates that estimate each of those
 CLEAN = 0.03  # a date whose cloud and haze make less noise than this can always be one
 OWN_NOISE = 0.05  # of the date that is estimated, in the kernel's units
 LEAST_ERROR = 0.03  # of the brightness: a day's air and light differ by this, which a few dates may not show
-STEP_MARGIN = 1.2  # on the size of a conflict, for the bound to cover both sides
 
 
 @dataclass(frozen=True)
@@ -48,31 +48,24 @@ class Regression(Model):
                 waiting &= ~pixels
         if not described:
             return Estimate(values)
-        conflict = step = None
-        if self.temporal and (
-            sides := change.sides(self.temporal, patch, np.where(scene.known, scene.values, values))
-            if self.temporal.has_sides
-            else None
-        ):
-            conflict, step = change.resolve(*sides, scene, values)
+        conflict, least = change.settle(self.temporal, patch, values) if self.temporal else (None, None)
         for band in self.blocky:
             values[band] = snapped(np.where(scene.known[band], scene.values[band], values[band]), scene.known[band])
-        return Estimate(values, described, conflict=conflict, least_error=None if step is None else STEP_MARGIN * step)
+        return Estimate(values, described, conflict=conflict, least_error=least)
 
 
 @dataclass(frozen=True)
 class Interpolation(Model):
-    """Estimates a date from the others alone, wherever a pixel has a clear view before it and after it."""
+    """Estimates a date from the others alone, wherever one of them sees the pixel."""
 
     temporal: Temporal
 
     def fill(self, patch: Patch) -> Estimate:
         values, features = self.predict(patch)
-        sides = change.sides(self.temporal, patch, values)
-        conflict, step = (
-            change.resolve(*sides, patch.scene.hiding(patch.scene.glimpsed), values) if sides else (None, None)
+        conflict, least = change.settle(
+            self.temporal, patch.with_scene(patch.scene.hiding(patch.scene.glimpsed)), values
         )
-        least = np.maximum(LEAST_ERROR * rms(values), 0 if step is None else STEP_MARGIN * step)
+        least = np.maximum(least, LEAST_ERROR * rms(values))
         return Estimate(values, [features], estimated=self.temporal.seen(patch), conflict=conflict, least_error=least)
 
     def predict(self, patch: Patch) -> Prediction:
@@ -97,32 +90,20 @@ class Interpolation(Model):
 def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
     temporal = Temporal.fit(sample.patches)
     if temporal and not any(patch.scene.glimpsed.any() for patch in sample.patches):
-        return Learned(
-            Interpolation(temporal), _left_out(temporal, sample.patches, context), used=temporal.contributing()
-        )
+        trials = _left_out(temporal, sample.patches, context)
+        return Learned(Interpolation(temporal), trials, used=temporal.contributing())
     sample = _with_complete_pixels(sample)
     bands = len(sample.overview.scene.values)
-    predictors, holdouts, used = {}, [], set[int]()
+    predictors, holdouts, used = {}, list[Holdout](), set[int]()
     for given in [*sorted(filter(any, sample.patterns), key=sum, reverse=True), (False,) * bands]:
         needed, own = any(given) or sample.other_gaps, int(any(given))
         views = [_as_seen_with(patch, given) for patch in sample.patches]
-        viewed = replace(
-            sample, patches=views, overview=_as_seen_with(sample.overview, given), folds=sample.folds if needed else ()
-        )
-        guides: FewGuides | SeriesGuides
-        if temporal and len(temporal.dates) >= FEWEST_FOR_SERIES and not own:
-            (guides, layers), tuning = SeriesGuides.fit(views, temporal), FROM_SERIES
-            trainer = trainer if sample.depths.sum() > SMALL_GAPS * np.prod(sample.overview.window.shape) else None
-            used |= set(temporal.contributing()) if needed else set()
-        else:
-            guides, tuning = (
-                FewGuides.fit(views, own),
-                FROM_OWN_BANDS if own else FROM_OTHER_DATES if len(views) < MANY_PATCHES else FOR_LARGE_SCENES,
-            )
-            layers = [guides.layers(view) for view in views]
+        overview, folds = _as_seen_with(sample.overview, given), sample.folds if needed else ()
+        viewed = replace(sample, patches=views, overview=overview, folds=folds)
+        guides, layers, tuning = _guides(viewed, temporal, own)
         predictors[given], fills = fit(viewed, guides, layers, tuning, trainer if needed else None, context)
-        used |= {index - own for index in _contributing(views, guides.chosen) if needed and index >= own}
-        for fold, (masks, own_fills) in enumerate(zip(viewed.folds, fills, strict=False)):
+        used |= {index - own for index in _contributing(views, guides) if needed and index >= own}
+        for fold, (masks, own_fills) in enumerate(zip(folds, fills, strict=False)):
             for patch, view, hidden, filled in zip(sample.patches, views, masks, own_fills, strict=True):
                 if filled:
                     scene = view.scene.hiding(hidden)
@@ -133,8 +114,20 @@ def learn(sample: Sample, trainer: Trainer | None, context: Context) -> Learned:
     return Learned(Regression(predictors, temporal, blocky), holdouts, used=sorted(used))
 
 
-def _contributing(patches: Sequence[Patch], chosen: Sequence[int]) -> list[int]:
+def _guides(sample: Sample, temporal: Temporal | None, own: int) -> tuple[Guides, list[np.ndarray], Tuning]:
+    """The guides that predict, their layers in each patch, and the tuning that suits them."""
+    if temporal and len(temporal.dates) >= FEWEST_FOR_SERIES and not own:
+        gaps = float(sample.depths.sum() / np.prod(sample.overview.window.shape))
+        effort = min(EFFORT_FOR_GAPS * gaps, MOST_EFFORT) * (gaps > SMALL_GAPS)
+        return *SeriesGuides.fit(sample.patches, temporal), replace(FROM_SERIES, effort=effort)
+    guides = FewGuides.fit(sample.patches, own)
+    tuning = FROM_OTHER_DATES if len(sample.patches) < MANY_PATCHES else FOR_LARGE_SCENES
+    return guides, [guides.layers(patch) for patch in sample.patches], FROM_OWN_BANDS if own else tuning
+
+
+def _contributing(patches: Sequence[Patch], guides: Guides) -> list[int]:
     """The guides that predict, and those that see gap pixels which none of them sees."""
+    chosen = guides.chosen + (guides.temporal.contributing() if isinstance(guides, SeriesGuides) else [])
     found = list(chosen)
     for patch in patches:
         blind = ~np.logical_or.reduce([patch.scene.seen, *(patch.guides[index].seen for index in chosen)])
@@ -152,7 +145,12 @@ def _left_out(temporal: Temporal, patches: Sequence[Patch], context: Context) ->
     places = sorted(inner if len(inner) > 1 else range(len(days)), key=lambda place: abs(days[place]))[:LEFT_OUT]
     for turn in range(LEFT_OUT if len(patches) == 1 else 3 * LEFT_OUT):
         patch, place = patches[rng.integers(len(patches))], places[turn % len(places)]
-        top, left = (rng.integers(max(side - LEFT_OUT_SIDE, 0) + 1) for side in patch.window.shape)
+        if not len(seen := np.flatnonzero(patch.guides[temporal.dates[place]].seen)):
+            continue
+        middle = np.array(np.divmod(rng.choice(seen), patch.window.shape[1]))
+        top, left = (
+            np.minimum(middle - LEFT_OUT_SIDE // 2, np.subtract(patch.window.shape, LEFT_OUT_SIDE)).clip(0).tolist()
+        )
         square = Window(top, left, top + LEFT_OUT_SIDE, left + LEFT_OUT_SIDE).moved(*patch.window[:2])
         patch, others = patch.crop(square.clipped(patch.window)), temporal.without(place, LEFT_OUT_FROM)
         truth, views = temporal.views(patch)[place], others.views(patch)

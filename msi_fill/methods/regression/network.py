@@ -46,7 +46,7 @@ def train(
     """AdamW on a Huber loss, in which a square's shared error counts little."""
     size, rate = tuning.network_size, rate / tuning.network_size
     widths = max(round(size * width), 1), max(round(size * width * 2 / 3), 1)
-    steps = max(round(size * steps * min(np.sqrt(np.count_nonzero(usable) / TYPICAL_PIXELS), 3)), 1)
+    steps = max(round(tuning.effort * steps * min(np.sqrt(np.count_nonzero(usable) / TYPICAL_PIXELS), 3)), 1)
     unit = np.float32(max(targets[usable][::7].std(), 1e-6))
     sizes = [examples.inputs.shape[1], *widths, targets.shape[1] + 1]
     shapes = [shape for pair in pairwise(sizes) for shape in (pair, pair[1:])]

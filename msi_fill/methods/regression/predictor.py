@@ -10,7 +10,7 @@ from msi_fill.core.patch import ErrorFeatures, Patch, Sample, distance_to, grow,
 from msi_fill.methods.base import Context
 from msi_fill.methods.regression import change
 from msi_fill.methods.regression.features import BATCH, Batch, Features, Tuning
-from msi_fill.methods.regression.guides import FewGuides, Gaussian, SeriesGuides
+from msi_fill.methods.regression.guides import Gaussian, Guides
 from msi_fill.methods.regression.network import LIMIT, Network, activations
 from msi_fill.methods.regression.ridge import Examples, fit_ridges
 from msi_fill.methods.regression.spread import FINEST, Drift, Links, smoothed, spread
@@ -32,7 +32,7 @@ CARRIED = np.interp(np.arange(65), [8, 24, 64], [1, 0.95, 0.7]).astype(np.float3
 class Predictor:
     """A ridge regression, corrected by the mean of some networks."""
 
-    guides: FewGuides | SeriesGuides
+    guides: Guides
     features: Features
     weights: np.ndarray  # (feature, band)
     networks: tuple[Network, ...]
@@ -131,7 +131,7 @@ class Predictor:
 
 def fit(
     sample: Sample,
-    guides: FewGuides | SeriesGuides,
+    guides: Guides,
     layers: Sequence[np.ndarray],
     tuning: Tuning,
     trainer: Trainer | None,
@@ -146,7 +146,7 @@ def fit(
     targets, centre = examples.targets[rows], examples.inputs[rows].mean(axis=0)
     mean, low, high = targets.mean(axis=0), targets.min(axis=0), targets.max(axis=0)
     low, high = low - (0.5 if tuning.baseline else 0.05) * (high - low), high + 0.5 * (high - low)
-    train = trainer if len(centre) and np.count_nonzero(examples.usable) >= FEWEST_TO_TRAIN else None
+    train = trainer if tuning.effort and len(centre) and np.count_nonzero(examples.usable) >= FEWEST_TO_TRAIN else None
     seen, overview = sample.overview.scene.seen & (sample.overview.guided | (not sample.overview.guides)), []
     if max(sample.overview.window.shape) > 2 * FINEST:
         overview = list(features.batches(guides.layers(sample.overview, sample.cell), seen, Links.even(seen.shape)))

@@ -113,10 +113,6 @@ class Temporal:
         own = (array[kept] for array in (days, self.noise, self.spoilt, self.haze))
         return Temporal([self.dates[other] for other in kept], *own, self.mean, self.unit)
 
-    @property
-    def has_sides(self) -> bool:
-        return bool(self.days.min() < SAME_DAY and self.days.max() > -SAME_DAY) and len(self.days) > 1
-
     def contributing(self) -> list[int]:
         """The guides that have a real share in the estimate, the largest first."""
         weights = np.linalg.solve(self._among + np.diag(self.noise), kernel(self.days))

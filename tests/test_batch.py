@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,11 @@ def test_a_rerun_passes_over_outputs_and_redoes_nothing(places, place, write_tif
     assert statuses(run(sorted(Path().glob("*st/*")))) == ["skipped", "skipped"]  # as a shell expands it
     write_tif("pool/west.tif", place.truth)
     assert statuses(run()) == ["skipped", "failed"]
+
+
+def test_a_script_that_leaves_a_batch_unfinished_still_exits(places):
+    code = f"import msi_fill; kept = msi_fill.fill_files('*st/*.tif', 'pool/*.tif', **{QUICK}); next(kept)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 def test_the_output_folder_is_no_scene(places):

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sys
 import threading
 import warnings
 import weakref
@@ -265,7 +266,7 @@ def one_blas_thread() -> Iterator[None]:
     finally:
         with _limit_lock:
             counts = _limits.pop()
-            if not _limits:
+            if not (_limits or sys.is_finalizing()):  # no thread can start once Python is exiting
                 _set_threads(counts)
 
 

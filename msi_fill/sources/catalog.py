@@ -117,7 +117,7 @@ class Catalog:
         for days in (45, 366) if options.max_days is None else (int(min(options.max_days, 36500)),):
             around = day is not None and options.dates is None
             period = parse_period([day - days, day + days]) if around else self._period  # type: ignore[operator]
-            items = [item for item in self._search(area, period, collection) if np.datetime64(item.time, "D") != day]
+            items = [item for item in self._search(area, period, collection) if str(item.time)[:10] != str(day)]
             if not around or sum(_cloud(item) < 30 for item in items) >= 3:
                 break
         items = [item for item in items if _cloud(item) < 95] or items

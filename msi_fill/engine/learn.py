@@ -16,7 +16,8 @@ from msi_fill.methods.base import Model
 from msi_fill.quality import holdout
 from msi_fill.quality.error_model import ErrorModel, calibrate
 
-SERIES_FOLDS = 2  # in a series, many guides leave less to gain from more, and many dates less time
+# A series has many dates to fill, and many features to fit on each, so its child masks are fewer and smaller.
+SERIES_FOLDS, SERIES_SHARE = 2, 0.13
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ def learn(series: Prepared, selection: Selection, survey: Survey, sample: Sample
         return Fitted(live, used=range(len(selection.guides)) if is_flagged(date, request.area) else ())
     else:
         sample = _only_bands(replace(sample, patches=showing), live)
-        folds = min(request.method.folds, SERIES_FOLDS) if selection.in_series else request.method.folds
-        sample = replace(sample, folds=holdout.folds(sample, folds, request.context.rng("child masks")))
+        count, share = request.method.folds, holdout.SHARE
+        if selection.in_series:
+            count, share = min(count, SERIES_FOLDS), SERIES_SHARE
+        sample = replace(sample, folds=holdout.folds(sample, count, request.context.rng("child masks"), share))
 
     learned, errors, check = request.method.learn(sample, request.context), None, None
     if learned.holdouts:

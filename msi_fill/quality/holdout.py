@@ -18,7 +18,7 @@ MOST_SCORED, SCORED_SIDE = 16, 128  # squares on which SSIM is measured
 MOST_PASTED = 4  # histories
 
 
-def folds(sample: Sample, count: int, rng: np.random.Generator) -> list[list[np.ndarray]]:
+def folds(sample: Sample, count: int, rng: np.random.Generator, share: float = SHARE) -> list[list[np.ndarray]]:
     """For each fold, a (y, x) mask for each patch."""
     clear = [patch.scene.seen for patch in sample.patches]
     if not count or sum(map(np.count_nonzero, clear)) < FEWEST_CLEAR:
@@ -27,23 +27,23 @@ def folds(sample: Sample, count: int, rng: np.random.Generator) -> list[list[np.
     count = min(count, 2) if many else count  # they give examples enough, and each fold's network runs on every gap
     deep = sample.depths[1:][DEPTH_STEPS >= 12].sum() / max(sample.depths.sum(), 1)
     # With many patches, hiding one whole stands for the middle of a wide cloud.
-    whole = rng.permutation(len(clear))[: round(len(clear) * count * SHARE * deep / 2)] if many else np.arange(0)
-    masks = [_shapes(patch, count, deep, rng) for patch in sample.patches]
+    whole = rng.permutation(len(clear))[: round(len(clear) * count * share * deep / 2)] if many else np.arange(0)
+    masks = [_shapes(patch, count, share, deep, rng) for patch in sample.patches]
     for turn, index in enumerate(whole):
         masks[index] = [clear[index] & (fold == turn % count) for fold in range(count)]
     return [list(fold) for fold in zip(*masks, strict=True)]
 
 
-def _shapes(patch: Patch, count: int, deep: float, rng: np.random.Generator) -> list[np.ndarray]:
+def _shapes(patch: Patch, count: int, share: float, deep: float, rng: np.random.Generator) -> list[np.ndarray]:
     clear = patch.scene.seen
     candidates = clear & patch.guided if (clear & patch.guided).sum() > clear.sum() / 2 else clear
     inside = distance_to(clear) - distance_to(~clear) if not clear.all() else -_noise(clear.shape, 24, rng)
     taken, found = np.zeros_like(clear), []
     for _ in range(count):
-        free, total = candidates & ~taken, SHARE * np.count_nonzero(candidates)
+        free, total = candidates & ~taken, share * np.count_nonzero(candidates)
         blob = _highest(_noise(clear.shape, max(clear.shape) / 2, rng), free, total * min(1.2 * deep, 0.7))
         # The real gaps, moved about, give the rest. If they are few, several copies do.
-        copies = int(np.clip(SHARE / max(1 - clear.mean(), 1e-3), 1, 8))
+        copies = int(np.clip(share / max(1 - clear.mean(), 1e-3), 1, 8))
         moved = np.max([_moved(inside, rng) for _ in range(copies)], axis=0) + 0.3 * _noise(clear.shape, 32, rng)
         found.append(blob | _highest(moved, free & ~blob, total - np.count_nonzero(blob)))
         taken |= found[-1]

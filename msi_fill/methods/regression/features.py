@@ -39,7 +39,15 @@ class Tuning:
 
 FROM_OTHER_DATES = Tuning()
 FROM_SERIES = Tuning(
-    tones=16, details=28, neighboured=6, baseline=True, shared=0.07, discount=0.7, network_inputs=64, network_size=0.5
+    tones=16,
+    details=28,
+    neighboured=6,
+    baseline=True,
+    shared=0.07,
+    discount=0.7,
+    noise=0.1,
+    network_inputs=96,
+    network_size=0.5,
 )
 # In a large scene, filling costs more than learning, and minor components add little.
 FOR_LARGE_SCENES = Tuning(details=9, network_inputs=56)

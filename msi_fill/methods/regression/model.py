@@ -17,7 +17,7 @@ from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 
 FEWEST_COMPLETE = 200  # pixels that have all their bands
 # A series has many dates to fill, so each one's networks train by the share of it that is gap.
-SMALL_GAPS, EFFORT_FOR_GAPS, MOST_EFFORT = 0.04, 2.0, 0.9
+SMALL_GAPS, EFFORT_FOR_GAPS, MOST_EFFORT = 0.04, 2.0, 0.6
 MANY_PATCHES = 8
 FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
 LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried, and the square that each gives
@@ -141,10 +141,10 @@ def _left_out(temporal: Temporal, patches: Sequence[Patch], context: Context) ->
         return []
     days, rng, holdouts = temporal.days, context.rng("left out"), []
     clean = np.flatnonzero(temporal.spoilt <= max(np.quantile(temporal.spoilt, 0.6), CLEAN))
-    inner = [place for place in clean if days.min() < days[place] < days.max()]
-    places = sorted(inner if len(inner) > 1 else range(len(days)), key=lambda place: abs(days[place]))[:LEFT_OUT]
+    inner: list[int] = [place for place in clean.tolist() if days.min() < days[place] < days.max()]
+    places = sorted(inner if len(inner) > 1 else list(range(len(days))), key=lambda place: abs(days[place]))[:LEFT_OUT]
     for turn in range(LEFT_OUT if len(patches) == 1 else 3 * LEFT_OUT):
-        patch, place = patches[rng.integers(len(patches))], places[turn % len(places)]
+        patch, place = patches[int(rng.integers(len(patches)))], places[turn % len(places)]
         if not len(seen := np.flatnonzero(patch.guides[temporal.dates[place]].seen)):
             continue
         middle = np.array(np.divmod(rng.choice(seen), patch.window.shape[1]))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -20,7 +21,7 @@ Trainer = Callable[[Examples, np.ndarray, Tuning, np.ndarray, np.random.Generato
 Prediction = tuple[np.ndarray, ErrorFeatures]  # (band, y, x) values, of which only the gaps' mean something
 
 EDGE = 2  # pixels of clear ground beside a gap that are predicted, for their residual
-MOMENTUM = 0.6  # how far the residual's slope at the edge carries on
+MOMENTUM = 0.5  # how far the residual's slope at the edge carries on
 RIDGE_SHARES = (1.0, 0.6)  # networks differ in how much of the ridge they build on, so their errors do
 FEWEST_TO_TRAIN = 400
 # The shares that count: of the networks' correction, of the drift, and of the spread residual at each depth.
@@ -51,7 +52,7 @@ class Predictor:
         if not self.networks:
             return values, {}
         inputs = inputs[self.features.leading].T.clip(-LIMIT, LIMIT)
-        outputs = sum(activations(network, inputs)[-1] for network in self.networks).T / len(self.networks)
+        outputs = reduce(np.add, (activations(network, inputs)[-1] for network in self.networks)).T / len(self.networks)
         values += CORRECTION * outputs[:-1]
         return values, {"expected error": outputs[-1].copy()}
 

@@ -15,6 +15,7 @@ from msi_fill.core.grid import Window
 
 SCREENING = 4e-4  # with typical links, values fade over some 30 pixels
 DIRECT = 1500  # unknowns that are solved exactly
+SMALL = 512 * 512  # a window that can afford one more sweep
 SWEEPS = 3  # on the finest level; each coarser one has a quarter of the pixels, and gets more
 OVERRELAXATION = 1.45
 CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
@@ -59,7 +60,9 @@ def spread(values: np.ndarray, at: np.ndarray, known: np.ndarray, links: Links, 
     pull = np.zeros(known.shape, np.float32)
     pull.ravel()[rim] = weights.sum(axis=0)
     loads = _matrix(weights, np.searchsorted(at, others).clip(max=len(at) - 1), len(at)) @ values
-    solved, rows = _solve(gap, links.among(gap), pull, gap * np.float32(SCREENING), rim, loads, SWEEPS)
+    solved, rows = _solve(
+        gap, links.among(gap), pull, gap * np.float32(SCREENING), rim, loads, SWEEPS + (gap.size < SMALL)
+    )
     return solved.take(rows.take(to), axis=0)
 
 

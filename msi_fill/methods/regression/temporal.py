@@ -25,7 +25,7 @@ LEAST_NOISE, FOR_COVER, FOR_CLOUD_NEARBY = 0.0066, 0.1, 0.63
 FOR_MISFIT, FOR_SHADE, FOR_HAZE = 0.046, 0.07, 0.34
 HAZY = 0.02
 OTHER_YEAR, REPLACED = 270, 0.05  # days; and the difference in reflectance that makes a noise of 1
-WORST = 0.1  # the share of a date's cells that count no more than the next worst
+WORST, TIMES = 0.2, 10  # this share of a date's cells misfit by at most so many times the next worst
 AROUND = 3  # dates on each side
 DEHAZED = 0.44  # the share of a date's excess blue that is taken off all its bands
 LEAST_MISFIT = 0.007  # reflectance
@@ -89,7 +89,7 @@ class Temporal:
             # The worst cells may have changed for good, which is no fault of the date.
             squares = np.square(scaled).mean(axis=2)
             worst = np.take_along_axis(np.sort(squares, axis=0), -1 - (WORST * counts).astype(int)[None], axis=0)
-            misfit, excess = np.minimum(squares, worst).sum(axis=0) / counts, residuals @ blue
+            misfit, excess = np.minimum(squares, TIMES * worst).sum(axis=0) / counts, residuals @ blue
             unit = float(np.median(misfit[counts >= 0.2 * counts.max()])) + LEAST_MISFIT**2
             spoilt = base + FOR_HAZE * _positive(excess.sum(axis=0) / counts / HAZY) ** 2
             haze = DEHAZED * _positive(excess).sum(axis=0) / counts
@@ -110,8 +110,8 @@ class Temporal:
         """The model of one of its dates, from the others that say most of it."""
         days = self.days - self.days[place]
         kept = [other for other in np.argsort(-nearness(days) / (1 + self.noise)).tolist() if other != place][:most]
-        own = (array[kept] for array in (days, self.noise, self.spoilt, self.haze))
-        return Temporal([self.dates[other] for other in kept], *own, self.mean, self.unit)
+        dates = [self.dates[other] for other in kept]
+        return Temporal(dates, days[kept], self.noise[kept], self.spoilt[kept], self.haze[kept], self.mean, self.unit)
 
     def contributing(self) -> list[int]:
         """The guides that have a real share in the estimate, the largest first."""

@@ -24,9 +24,9 @@ dependencies:
   - pystac>=1.11
   - pystac-client>=0.8.5
   - pytorch-cpu>=2.6
-  - rasterio>=1.4
+  - rasterio>=1.4.3
   - requests>=2.32
-  - rioxarray>=0.18
+  - rioxarray>=0.19
   - safetensors>=0.4.3
   - scipy>=1.14
   - threadpoolctl>=3.5

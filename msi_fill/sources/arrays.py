@@ -24,8 +24,8 @@ from msi_fill.sources.layers import not_nodata, only
 from msi_fill.sources.masks import named_coding
 
 CHUNK = 1024
-EDGE = 96  # pixels of a chunk that a neighbouring window's halo may reach
-KEPT_CHUNKS, KEPT_EDGES = 128 << 20, 256 << 20  # bytes, which the variables of one Dataset share
+EDGE = 72  # pixels of a chunk that a neighbouring window's halo may reach
+KEPT_CHUNKS, KEPT_EDGES = 400 << 20, 180 << 20  # bytes, which the variables of one Dataset share
 
 
 def is_lazy(array: Any) -> bool:
@@ -153,7 +153,7 @@ class _Chunks:
     """Computes a Dask array's chunks as tasks ask for them, and keeps the last few.
 
     As a graph's dependencies, every chunk would wait in memory from the survey until its window is filled. A window's
-    halo touches eight more chunks, so their edges are kept for longer than their middles.
+    halo touches eight more chunks. So a row of a tile's chunks is kept, and their edges for a row longer.
     """
 
     def __init__(self, array: Any, token: str, sharing: int) -> None:
@@ -203,7 +203,9 @@ class _Chunks:
                     return edge[tuple(inside)]
             self._whole.put(index, chunk := self._compute(self.array.blocks[index]))
             for axis, start in edges:
-                self._edges.put((index, axis, start), chunk.take(range(start, start + EDGE), axis))
+                self._edges.put(
+                    (index, axis, start), chunk[(slice(None),) * axis + (slice(start, start + EDGE),)].copy()
+                )
             return chunk[tuple(inside)]
 
     def _compute(self, block: Any) -> np.ndarray:
@@ -228,17 +230,14 @@ def _revive(array: Any, token: str, sharing: int) -> _Chunks:
 
 
 class _Recent:
-    """The arrays that were used last, up to so many bytes."""
+    """The arrays that were put in last, up to so many bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._arrays: OrderedDict[Any, np.ndarray] = OrderedDict()
         self._free, self._lock = capacity, threading.Lock()
 
     def get(self, key: Any) -> np.ndarray | None:
-        with self._lock:
-            if key in self._arrays:
-                self._arrays.move_to_end(key)
-            return self._arrays.get(key)
+        return self._arrays.get(key)
 
     def put(self, key: Any, array: np.ndarray) -> None:
         with self._lock:

@@ -62,12 +62,12 @@ def test_clear_pixels_are_kept_and_every_pixel_says_where_it_came_from(place, da
 
 @settings(max_examples=8, **SEEDED)
 @given(data=st.data())
-def test_every_door_gives_the_same_pixels(tmp_path_factory, place, write_tif, data):
+def test_every_interface_gives_the_same_pixels(tmp_path_factory, place, write_tif, data):
     scene, history, mask, _, nodata = data.draw(cases(place))
     expected = msi_fill.fill(scene, history, mask, nodata=nodata, workers=1, **QUICK)
     lazy = msi_fill.fill(da.from_array(scene, (3, 17, 29)), history, mask, nodata=nodata, **QUICK)
     np.testing.assert_array_equal(lazy.compute(), expected)
-    folder = tmp_path_factory.mktemp("doors")
+    folder = tmp_path_factory.mktemp("interfaces")
     saving = {"names": (), "photometric": "minisblack"}
     paths = [write_tif(folder / f"{n}.tif", date, nodata=nodata, **saving) for n, date in enumerate((scene, history))]
     before = [path.read_bytes() for path in paths]

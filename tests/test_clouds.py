@@ -101,9 +101,22 @@ def test_what_a_mask_hides_never_enters_the_fill(made):
 def test_the_verdict_and_the_correction_do_not_depend_on_the_windows(made):
     (whole, quality), (parts, other) = (run(made.scene, made.history, window=side) for side in (256, 64))
     assert (quality.reason == other.reason).all()
+    assert (quality.source == other.source).all()
     corrected = quality.source == Source.CORRECTED
-    assert corrected.any()
-    assert np.quantile(np.abs(whole.astype(int) - parts)[:, corrected], 0.9) <= 2
+    assert rmse(whole, parts, corrected) < 0.15 * rmse(whole, made.truth, corrected)
+
+
+def test_a_wide_flat_cloud_is_neither_snow_nor_learned_from():
+    made = landscape(128, seed=3, cover=0.7)
+    filled, _ = run(made.scene, made.history)
+    assert np.mean(filled[1] > made.truth[1] + 1000) < 0.002
+
+
+def test_without_a_history_what_shows_is_corrected_and_never_left_empty(made):
+    filled, quality = run(hazy(made.truth), None)
+    assert not (quality.source == Source.EMPTY).any()
+    everywhere = np.ones_like(made.mask)
+    assert rmse(filled, made.truth, everywhere) < rmse(hazy(made.truth), made.truth, everywhere)
 
 
 def test_a_chip_of_32_pixels_is_screened(made):

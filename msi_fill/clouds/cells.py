@@ -54,6 +54,10 @@ class Cells:
             means.append((self.mean(band * has) / np.maximum(share, 1e-6)).take(nearest))
         return means
 
+    def repeated(self, layer: np.ndarray) -> np.ndarray:
+        """Each pixel with its cell's value."""
+        return layer.repeat(self.size, axis=1).repeat(self.size, axis=0)[self.pixels.within(self._whole)]
+
     def enlarged(self, layer: np.ndarray) -> np.ndarray:
         """A float32 layer of cells, interpolated to the pixels."""
         return cv2.resize(layer, self._whole.shape[::-1])[self.pixels.within(self._whole)]

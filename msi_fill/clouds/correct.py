@@ -11,7 +11,6 @@ from msi_fill.clouds.cells import Cells
 from msi_fill.clouds.network import Prediction
 from msi_fill.core.patch import Image, rms
 
-SHOWS = 0.25  # the share of the correction in a pixel, from which it counts as corrected and not as replaced
 DOUBTFUL = 0.9  # below this chance of being spoilt, a pixel may well have been ground
 FILL_ERROR_FACTOR = 1.2  # the fill's bound comes from clear ground, which is easier than what clouds hide
 
@@ -76,12 +75,12 @@ class Sky:
     @cached_property
     def estimated(self) -> np.ndarray:
         """(y, x): the network has judged the pixel. A quality layer alone gives no estimate."""
-        return self._cells.enlarged(self._layers[-6].astype(np.float32)) > 0
+        return self._cells.repeated(self._layers[-6] > 0)
 
     @cached_property
     def faint(self) -> np.ndarray:
         """(y, x): some trace of the ground shows."""
-        return self._cells.enlarged(self._layers[Layer.FAINT].astype(np.float32)) > 0.5
+        return self._cells.repeated(self._layers[Layer.FAINT] > 0)
 
     @cached_property
     def error(self) -> np.ndarray:

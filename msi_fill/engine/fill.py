@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msi_fill.clouds.correct import CORRECTABLE, ODD_STEP, SHOWS, Layer, Sky, fill_weight
+from msi_fill.clouds.correct import CORRECTABLE, ODD_STEP, Layer, Sky, fill_weight
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import Image, Patch, Reason, Source, bounds, distance_to, rms
 from msi_fill.core.result import Filled, Summary, count_difficulty, count_pixels, round_bound
@@ -164,7 +164,7 @@ def _see_through(
     blended = np.where(weight > 0, weight * found.error + (1 - weight) * error, error)
     found.error = np.where(found.of(stored.seen) | ~usable, blended, np.fmax(blended, found.error))
 
-    shows = usable & faint & (1 - weight >= SHOWS)
+    shows = usable & faint & (weight < 1)
     found.source[usable & ~filled] = Source.OTHER_DATE
     found.source[shows | (usable & ~filled & ~found.of(patch.guided))] = Source.CORRECTED
     found.difficulty[shows] = np.nan

@@ -112,7 +112,7 @@ def loss(model: Network, batch: dict[str, Tensor]) -> Tensor:
     bound = torch.maximum(0.9 * miss, -0.1 * miss) * known * (torch.sigmoid(logits[:, :1].detach()) + 0.02)
     # The logarithms forgive a few large errors, such as a burn that is lost under a shadow.
     lost = (batch["changed"] * torch.sqrt(squared + 1e-5)).mean()
-    return fit + 60 * lost + 0.08 * alone + 2 * spoilt + 0.3 * shadow + bound.mean()
+    return fit + 50 * lost + 0.08 * alone + 2 * spoilt + 0.3 * shadow + bound.mean()
 
 
 def orthogonalised(gradient: Tensor) -> Tensor:

@@ -275,9 +275,9 @@ class Examples:
 
     def _vary(self, image: np.ndarray, strength: float) -> None:
         """Another day's light, air and growth."""
-        gain = np.exp(self.normal(0.05 * strength) + self.normal(0.02 * strength, 6))
+        gain = np.exp(self.normal(0.055 * strength) + self.normal(0.02 * strength, 6))
         image *= np.concatenate([gain, gain, np.ones(2, F4)])
-        image[..., :6] += self.normal(0.003 * strength) * (0.49 / WAVELENGTH)
+        image[..., :6] += self.normal(0.0045 * strength) * (0.49 / WAVELENGTH) ** self.uniform(0, 1.5)
         if self.chance(0.3 * strength):
             green = (image[..., 3:4] - 1.5 * image[..., 2:3]).clip(0)
             image[..., :6] += green * (self.normal(0.2) * np.array([-0.1, -0.05, -0.25, 1, -0.3, -0.35], F4))
@@ -337,7 +337,7 @@ class Examples:
         steep, power = self.log_uniform(0.2, 4), self.uniform(1, 1.8)
 
         def cumulus() -> np.ndarray:
-            if self.chance(0.3):  # a single cloud
+            if self.chance(0.4):  # a single cloud
                 rows, columns = np.ogrid[: self.side, : self.side]
                 away = np.hypot(rows - self.uniform(0, self.side), columns - self.uniform(0, self.side))
                 field = 1.5 - 1.5 * (away[..., None] / self.log_uniform(2.5, 20)).astype(F4)
@@ -350,7 +350,7 @@ class Examples:
 
     def _simulated(self) -> tuple[np.ndarray, ...]:
         depth = casting = np.zeros((self.side, self.side, 1), F4)
-        kind = self.rng.random()
+        kind = self.rng.random() * self.pick([1, 1, 1, 0.48])
         if self.thin and self.chance(0.35):
             kind = 0
             depth = self.uniform(0.05, 0.4) * ramp(self.noise(2.3, self.log_uniform(1, 3)), -1, self.uniform(-0.6, 1.5))
@@ -399,6 +399,10 @@ class Examples:
             through, light = 1 - opacity, opacity * cloud * (self.uniform(0.2, 0.65) / cloud[..., 0].mean())
         # Clouds also light the ground beside them.
         glow = 1 + self.pick([0, self.uniform(0, 0.4)]) * blur(opacity[..., 0].copy(), self.uniform(3, 8))[..., None]
+        if kind < 0.7 and not self.thin:  # and a field of clouds lights all the ground between them
+            cover = ramp(np.mean((opacity[..., :1] > 0.15) | (shade > 0.4), dtype=F4), 0.08, 0.5)
+            glow = glow + self.uniform(-0.02, 0.2) * cover
+            light = light + self.uniform(0, 0.015) * cover * through
         return through, (1 - shade * direct) * glow, light, opacity[..., :1], shade
 
     def _under_sky(self, ground: np.ndarray, bands: int, odds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msi_fill.clouds.detector import session
+from msi_fill.core.patch import rms
 
 WEIGHTS = str(files("msi_fill.clouds") / "network.onnx")
 STRIDE = 8  # sides are padded to a multiple of this
@@ -23,6 +24,17 @@ class Prediction(NamedTuple):
     other_gain: np.ndarray  # on the reference's detail: in the visible and infrared bands
     transparency: np.ndarray  # from 0 where the ground is hidden to 1 where it shows
     log_error: np.ndarray  # of a pixel's error90, in reflectance
+
+    def weakened(self, strength: np.ndarray, scene: np.ndarray) -> "Prediction":
+        """With only a share of the correction in each cell of the (6, y, x) scene. What is left out may be wrong."""
+        left = (1 - strength) * (self.ground - scene) * (self.ground > 0)
+        return self._replace(
+            ground=np.maximum(self.ground - left, 1e-4) * (self.ground > 0),
+            own_gain=1 + strength * (self.own_gain - 1),
+            other_gain=strength * self.other_gain,
+            transparency=1 + strength * (self.transparency - 1),
+            log_error=np.log(np.hypot(np.exp(self.log_error), rms(left))),
+        )
 
 
 def predict(

@@ -12,8 +12,10 @@ from msi_fill.clouds.cells import Cells
 from msi_fill.clouds.correct import Layer
 from msi_fill.core.patch import Image, Reason, grow, rms
 
-FLAGGED = 0.5  # the chance from which a cell counts as spoilt
-SURE = 0.9  # a flagged area needs one cell as likely as this, or one that the quality layer flags too
+SURE = (3.0, 4.8)  # the logits nearby between which a correction grows from nothing to its full strength
+PLAIN, PLAIN_LOGIT = 0.06, 2.0  # a correction of this size in reflectance counts as that much surer
+WIDE, CLOUDY = 97, (0.05, 0.2)  # so does this share of plain cloud or shadow, among so many cells across
+REACH = 9  # cells across what counts as nearby
 TRACE = 0.1  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
 OPAQUE = 0.12  # a cloud that adds less blue than this always leaves a trace of the ground
@@ -97,11 +99,11 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
         layers[Layer.HIDDEN] = layers[Layer.SPOILT] = 0 if date.layer is None else date.layer
         return layers
     found, referenced, confirmed = _against(date, others)
-    chance, is_shadow = _chances(date, found, referenced)
-    count, areas = cv2.connectedComponents(((chance > FLAGGED) & date.known).view(np.uint8))
-    sure = chance > SURE if date.layer is None else (chance > SURE) | (date.layer > 0)
-    flagged = (np.bincount(areas[sure], minlength=count) > 0)[areas] & (areas > 0)
+    logit, is_shadow = _logits(date, found, referenced)
+    strength = _strength(date, found, logit, referenced)
+    flagged = (logit > 0) & (strength > 0) & date.known
     if flagged.any():
+        found = found.weakened(strength, _six(date.values))
         transparency = found.transparency[0]
         # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
         rim = grow(flagged & (date.values[0] - found.ground[0] > OPAQUE), 1) & date.known
@@ -110,7 +112,7 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
         layers[Layer.SPOILT] = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
         layers[Layer.HIDDEN] = layers[Layer.SPOILT] * hidden
         layers[Layer.FAINT] = flagged & ((date.values[0] - found.ground[0] < OPAQUE) | (transparency > TRACE))
-        layers[len(Layer) :] = correct.pack(chance, found) * grow(flagged, 1)
+        layers[len(Layer) :] = correct.pack(special.expit(logit), found) * grow(flagged, 1)
     layers[Layer.ODD] = (_oddness(date, confirmed & ~flagged, ~confirmed & ~flagged) / correct.ODD_STEP).clip(0, 255)
     if date.layer is not None:
         layers[: Layer.FAINT, date.layer == Reason.NODATA.value] = Reason.NODATA
@@ -134,8 +136,8 @@ def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, np
     return found[0], references[0].known | references[-1].known, np.max(clear, axis=0) > 0.5
 
 
-def _chances(date: View, found: network.Prediction, referenced: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The chance that each cell is spoilt, and whether by a shadow.
+def _logits(date: View, found: network.Prediction, referenced: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The logit that each cell is spoilt, and whether by a shadow.
 
     With nothing to compare with, the detector knows more kinds of ground than the network, so it has the first say.
     """
@@ -148,7 +150,22 @@ def _chances(date: View, found: network.Prediction, referenced: np.ndarray) -> t
         alone = np.where(date.values[0] - found.ground[0] > OPAQUE, np.maximum(alone, logit - HEADROOM), alone)
         logit = np.where(referenced, logit, np.maximum(alone, logit) if referenced.any() else alone)
         is_shadow = np.where(referenced | (cloud + shadow < 0.2), is_shadow, shadow > cloud)
-    return special.expit(logit), is_shadow
+    return logit, is_shadow
+
+
+def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenced: np.ndarray) -> np.ndarray:
+    """The share of its correction that each cell gets: a finding counts only near a sure one, and fades out from it.
+
+    A faint haze must be surer than the rest, as the air and the season can look just like it over a whole scene.
+    Between many clouds it is to be expected.
+    """
+    plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1)
+    cover = cv2.blur(((logit > SURE[1]) & (plain == 1)).astype(np.float32), (WIDE, WIDE))
+    sure = logit + PLAIN_LOGIT * (plain + np.interp(cover, CLOUDY, (0, 1.5)).astype(np.float32))
+    if date.layer is not None:
+        sure += SURE[1] * ((date.layer > 0) & (logit > 0))
+    near = cv2.blur(cv2.dilate(sure.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))
+    return np.where(referenced, (near - SURE[0]) / (SURE[1] - SURE[0]), near > 1).clip(0, 1).astype(np.float32)
 
 
 def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:

@@ -45,7 +45,6 @@ def made():
 
 
 @pytest.mark.parametrize("bands", [range(13), (1, 2, 3, 7)])
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_clouds_and_shadows_go_and_the_rest_stays(made, fill, bands):
     bands = list(bands)
     filled, observed = fill(made.scene[bands], made.history[bands], names=[BANDS[band] for band in bands])
@@ -72,7 +71,6 @@ def hazy(image):
     return (image + depth * (CLOUD[:, None, None] - image)).astype(np.uint16)
 
 
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_a_scene_with_no_clear_pixel_is_corrected_within_its_bound(made):
     filled, quality = run(hazy(made.truth), made.history)
     error = np.sqrt(np.square(filled - made.truth.astype(float)).mean(axis=0))
@@ -81,7 +79,6 @@ def test_a_scene_with_no_clear_pixel_is_corrected_within_its_bound(made):
     assert (error <= quality.error90).mean() > 0.8
 
 
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_a_burn_under_haze_survives(made):
     scar = np.zeros(made.mask.shape, bool)
     scar[60:120, 50:110] = True
@@ -112,11 +109,11 @@ def test_a_wide_flat_cloud_is_neither_snow_nor_learned_from():
     assert np.mean(filled[1] > made.truth[1] + 1000) < 0.002
 
 
-def test_without_a_history_what_shows_is_corrected_and_never_left_empty(made):
-    filled, quality = run(hazy(made.truth), None)
-    assert not (quality.source == Source.EMPTY).any()
-    everywhere = np.ones_like(made.mask)
-    assert rmse(filled, made.truth, everywhere) < rmse(hazy(made.truth), made.truth, everywhere)
+def test_without_a_history_a_shadow_is_still_corrected(made):
+    filled, quality = run(made.scene, None)
+    shaded = (made.scl[-1] == 3) & (made.scene[7] < 0.6 * made.truth[7])
+    assert (quality.source == Source.CORRECTED)[shaded].mean() > 0.7
+    assert rmse(filled, made.truth, shaded) < 0.6 * rmse(made.scene, made.truth, shaded)
 
 
 def test_a_chip_of_32_pixels_is_screened(made):
@@ -126,7 +123,6 @@ def test_a_chip_of_32_pixels_is_screened(made):
 
 
 @pytest.mark.parametrize("name", ["finland-l2a", "forest", "landsat8", "lazio", "savanna", "suburb", "tropical"])
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_no_cloud_is_left_in_a_real_scene(shared_data, fill, name):
     scene, history = (shared_data / "cloudy" / name / f"{date}.tif" for date in ("scene", "history"))
 
@@ -146,7 +142,6 @@ def test_an_overcast_scene_is_refused(shared_data, fill, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["train/beihai", "train/cupertino", "train/czech-clearcut-b", "bench/dubai"])
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_a_clear_scene_is_left_alone(shared_data, fill, name):
     for history in (shared_data / name / "history-1.tif", None):
         assert fill(shared_data / name / "truth.tif", history)[1].mean() >= 0.995
@@ -163,7 +158,6 @@ def test_real_change_in_a_clear_scene_is_left_alone(farmland, fill, event):
     assert fill(paint(truth, BANDS, event, gap[0] > 0), history)[1].mean() >= 0.995
 
 
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_a_hillside_in_autumn_shade_is_no_cloud_shadow(shared_data, fill):
     summer, autumn = (shared_data / f"wild/perband-tif-pair-l1c/imgs_{date}" for date in (1, 2))
     assert fill(autumn, summer)[1].mean() >= 0.995
@@ -184,7 +178,6 @@ def test_a_rim_that_the_mask_misses_is_kept_and_not_learned_from(shared_data, fa
     assert rmse(got, truth, tight) <= 1.15 * rmse(best, truth, tight)
 
 
-@pytest.mark.xfail(reason="the first weights", strict=False)
 def test_a_cloud_in_the_history_never_shows(shared_data, farmland, fill):
     truth, history, _ = farmland
     overcast = read(shared_data / "cloudy/overcast/scene.tif")

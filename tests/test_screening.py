@@ -141,3 +141,9 @@ def test_something_odd_is_noted_only_where_no_other_date_confirms_it(made):
     other.known[hole] = False
     found = screen.judge(own, [replace(other, days=10)])[:, 20:26, 20:26]
     assert ((found[Layer.ODD] * correct.ODD_STEP > 0.3) | (found[Layer.HIDDEN] > 0)).all()
+
+
+def test_a_hazy_reference_that_the_detector_passes_hides_no_haze(made, views):
+    hazy = replace(views[1], values=0.85 * views[1].values + np.float16(0.07))
+    others = [replace(each, days=days) for each, days in ((hazy, -5), (views[1], -10), (views[1], -15))]
+    assert (screen.judge(hazy, others)[Layer.SPOILT] > 0).mean() > 0.9

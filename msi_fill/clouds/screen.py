@@ -12,9 +12,9 @@ from msi_fill.clouds.cells import Cells
 from msi_fill.clouds.correct import Layer
 from msi_fill.core.patch import Image, Reason, grow, rms
 
-SURE = (3.0, 4.8)  # the logits nearby between which a correction grows from nothing to its full strength
+SURE = (2.7, 4.5)  # the logits nearby between which a correction grows from nothing to its full strength
 PLAIN, PLAIN_LOGIT = 0.06, 2.0  # a correction of this size in reflectance counts as that much surer
-WIDE, CLOUDY = 97, (0.05, 0.2)  # so does this share of plain cloud or shadow, among so many cells across
+DARK = 0.55  # of the other references' near infrared, below which one may be in shade
 REACH = 9  # cells across what counts as nearby
 TRACE = 0.1  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
@@ -124,6 +124,7 @@ def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, np
     others = [other for other in others if len(other.values) and other.known.any() and not same_overpass(date, other)]
     bands = min(len(date.values), max((len(other.values) for other in others), default=6))
     others = [_aligned(date, other) for other in others if len(other.values) >= bands]
+    others = _with_haze(others) if len(others) > 2 else others
     before, after = [other for other in others if not other.days > 0], [other for other in others if other.days > 0]
     sides = [before, after] if before and after else [others, others[1:]] if len(others) > 1 else [others]
     references = [_reference(date, side, bands) for side in sides]
@@ -157,11 +158,9 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     """The share of its correction that each cell gets: a finding counts only near a sure one, and fades out from it.
 
     A faint haze must be surer than the rest, as the air and the season can look just like it over a whole scene.
-    Between many clouds it is to be expected.
     """
     plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1)
-    cover = cv2.blur(((logit > SURE[1]) & (plain == 1)).astype(np.float32), (WIDE, WIDE))
-    sure = logit + PLAIN_LOGIT * (plain + np.interp(cover, CLOUDY, (0, 1.5)).astype(np.float32))
+    sure = logit + PLAIN_LOGIT * plain
     if date.layer is not None:
         sure += SURE[1] * ((date.layer > 0) & (logit > 0))
     near = cv2.blur(cv2.dilate(sure.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))
@@ -229,6 +228,25 @@ def _aligned(date: View, other: View) -> View:
     )
 
 
+def _with_haze(dates: Sequence[View]) -> list[View]:
+    """Doubt a reference where it is bluer or far darker than most: the detector passes even haze and shade."""
+    shape = dates[0].known.shape[::-1]
+    small = [-(-side // 6) for side in shape]
+    layers = [[each.values[0], each.values[3], each.doubt.sum(axis=0) + ~each.known] for each in dates]
+    means = np.array(
+        [[cv2.resize(np.float32(layer), small, interpolation=cv2.INTER_AREA) for layer in each] for each in layers]
+    )
+    clear = means[:, 2:] < 0.5
+    blue, nir = np.nanmedian(np.where(clear | ~clear.any(axis=0), means[:, :2], np.nan), axis=0)
+    found = np.stack(
+        [(means[:, 0] - blue - 0.005) / 0.04, (DARK - means[:, 1] / nir.clip(0.05)) / 0.3 * (nir > 0.05)], axis=1
+    ).clip(0, 0.6)
+    return [
+        replace(each, chances=np.maximum(each.chances, [cv2.resize(layer, shape) for layer in doubt]))
+        for each, doubt in zip(dates, found, strict=True)
+    ]
+
+
 def _six(values: np.ndarray) -> np.ndarray:
     """All six bands as float32. The second SWIR band is mostly two thirds of the first."""
     return np.concatenate([values, *[0.65 * values[-1:]] * (6 - len(values))], dtype=np.float32)
@@ -267,8 +285,8 @@ def _compare(date: View, reference: View, bands: int) -> network.Prediction:
 def _combined(
     first: network.Prediction, second: network.Prediction, first_clear: np.ndarray, second_clear: np.ndarray
 ) -> network.Prediction:
-    """Weigh two comparisons by their errors. What either clear reference explains is most likely ground."""
-    weight = special.expit(3 * (second.log_error - first.log_error))
+    """Weigh two comparisons by how clear their references are. What either explains is most likely ground."""
+    weight = special.expit(4 * (first_clear - second_clear))
     found = network.Prediction(*(weight * a + (1 - weight) * b for a, b in zip(first, second, strict=True)))
     say = special.expit(4 * (first_clear - second_clear) + np.sign(second.logits[0] - first.logits[0]))
     found.logits[0] = say * first.logits[0] + (1 - say) * second.logits[0]

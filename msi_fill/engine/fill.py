@@ -113,10 +113,13 @@ def _fill(
 ) -> tuple[_Estimates, dict[str, np.ndarray]]:
     """The method's estimate of the entries that `observed` lacks, and its by-products. Other pixels stay empty."""
     fitted, count = plan.fitted, np.count_nonzero(pixels)
-    unknown = np.full((2, count), np.nan, np.float32)
-    values = np.zeros((len(observed.values), count), np.float32)
     found = _Estimates(
-        np.flatnonzero(pixels), values, np.full(count, Source.EMPTY, np.uint8), *unknown, np.zeros(count, bool)
+        pixels=np.flatnonzero(pixels),
+        values=np.zeros((len(observed.values), count), np.float32),
+        source=np.full(count, Source.EMPTY, np.uint8),
+        error=np.full(count, np.nan, np.float32),
+        difficulty=np.full(count, np.nan, np.float32),
+        conflict=np.zeros(count, bool),
     )
     if not fitted.model:
         return found, {}

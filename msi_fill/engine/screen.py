@@ -109,7 +109,7 @@ def _view(request: Request, alone: bool, task: tuple[Date, Cells]) -> tuple[scre
     own = screen.view(image, layer, cells, metres, date.scene.level, _is_screened(date), alone)
     if masked is None or date.screens_without_mask:
         return own, own
-    return own, replace(own, known=own.known & (cells.mean(masked.any(axis=0)) == 0))
+    return own, replace(own, known=own.known & (cells.mean(masked.max(axis=0)) == 0))
 
 
 def _judge(case: tuple[screen.View, Sequence[screen.View], Window, Cells]) -> PackedMap:

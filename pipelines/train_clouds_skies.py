@@ -285,15 +285,14 @@ class Examples:
             image[..., :12] = self.shifted(np.ascontiguousarray(image[..., :12]), self.normal(0.25, 2))
             image[..., 6:12] *= 1.2
 
-    def _outline(self, image: np.ndarray) -> np.ndarray:
+    def _outline(self, image: np.ndarray, least: float = 0) -> np.ndarray:
         """(y, x, 1): the share of each cell that a change covers. Unlike a cloud's, its edge is sharp."""
-        kind = self.rng.random()
-        if kind < 0.5:  # parcels
+        if least or self.chance(0.5):  # parcels, of at least this share of the side
             canvas, angle = (
                 np.zeros((3 * self.side,) * 2, np.uint8),
                 self.pick([0, self.uniform(0, 90), self.uniform(0, 90)]),
             )
-            size = self.log_uniform(6, 80)
+            size = max(self.log_uniform(6, 80), 3 * least * self.side)
             for _ in range(self.pick([1, 1, 1, 2, 4, 8]) if size < 40 else 1):
                 sides = size * self.uniform(0.6, 1.4), size * self.uniform(0.6, 1.4)
                 corners = cv2.boxPoints((tuple(self.rng.uniform(0, 3 * self.side, 2)), sides, angle))
@@ -316,7 +315,7 @@ class Examples:
         if cover[0] > 3 * cover[4] and cover[0] > 0.2 and self.chance(0.5):  # snow lies on all open ground
             low, high = np.quantile(images[0][..., 2], [0.05, self.uniform(0.2, 0.8)]).tolist()
             share = ramp(images[0][..., 2:3], low, high + 1e-3)
-        power = self.uniform(0.1, 0.7)
+        power = self.uniform(0.18, 0.7)
         for image in images:
             base = image[..., :6].clip(0) + 0.04
             painted = cover * (base / base.mean((0, 1))) ** power * (1 + self.uniform(0, 0.04) * self.grain()[..., :1])
@@ -405,12 +404,27 @@ class Examples:
             light = light + self.uniform(0, 0.015) * cover * through
         return through, (1 - shade * direct) * glow, light, opacity[..., :1], shade
 
+    def _wall(self, clear: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A cloud with a sharp edge, as in a mosaic. Only the lack of the ground's texture tells it from white ground."""
+        opacity = ramp(
+            self.noise(self.pick([1.9, 2.3]), self.log_uniform(0.6, 3)), edge := self.uniform(-0.5, 1), edge + 0.05
+        )
+        if self.chance(0.3):
+            opacity = self._outline(clear, 0.4)
+        swir = self.pick([1, self.uniform(0.6, 1)])
+        cloud = self.uniform(0.35, 1) * np.array([1, 1, 1, 1, swir, swir**2], F4) - self.pick([0, 0, 0.25]) * clear
+        if self.overcast and self.chance(0.4):
+            cells, bands = self.pick(self.overcast)
+            cloud[..., :bands] = self.crops(cells)[0][..., :bands] * (self.uniform(0.28, 0.7) / cells[..., 0].mean())
+        return (1 - opacity).repeat(6, axis=2), np.ones_like(clear), opacity * cloud, opacity, 0 * opacity
+
     def _under_sky(self, ground: np.ndarray, bands: int, odds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
         """The ground as it is seen, with the sky's opacity and shade, and the bands that are still of use."""
         scene, clear = ground.copy(), ground[..., :6]
         opacity = shade = np.zeros_like(ground[..., :1])
+        wall = not self.thin and self.chance(0.11)
         if self.chance(odds):
-            if self.lifted and not self.thin and self.chance(0.3):
+            if self.lifted and not (self.thin or wall) and self.chance(0.3):
                 sky, sky_bands = self.pick(self.lifted, self.real_odds)
                 if (zoom := min(self.side / min(sky.shape[:2]), 2)) > 1:
                     sky = cv2.resize(sky, None, fx=zoom, fy=zoom)
@@ -418,7 +432,7 @@ class Examples:
                 transmission, light, opacity, shade = np.split(sky, [6, 12, 13], axis=2)
                 seen = transmission * clear + light
             else:
-                through, sun, light, opacity, shade = self._simulated()
+                through, sun, light, opacity, shade = self._wall(clear) if wall else self._simulated()
                 path = np.minimum(PATH * (clear[..., 0].min() > 0.05), clear.min((0, 1)))
                 transmission = through * sun
                 scattered = clear + opacity * self.uniform(0, 1) * (blur(clear, 1.5) - clear)
@@ -432,7 +446,7 @@ class Examples:
             scene[..., 6:12] = ground[..., 6:12] * transmission + (0.6 * rough + 0.004 * opacity + 0.001 * shade) * (
                 grain[..., :1] + 0.5 * grain
             )
-        self._detect(scene, opacity, shade)
+        self._detect(scene, opacity * (not wall or self.chance(0.5)), shade)
         return scene, opacity, shade, bands
 
     def _detect(self, scene: np.ndarray, opacity: np.ndarray, shade: np.ndarray) -> None:

@@ -147,3 +147,9 @@ def test_a_hazy_reference_that_the_detector_passes_hides_no_haze(made, views):
     hazy = replace(views[1], values=0.85 * views[1].values + np.float16(0.07))
     others = [replace(each, days=days) for each, days in ((hazy, -5), (views[1], -10), (views[1], -15))]
     assert (screen.judge(hazy, others)[Layer.SPOILT] > 0).mean() > 0.9
+
+
+def test_a_flat_white_sheet_is_cloud_though_the_detector_misses_it(made, views):
+    sheet = np.indices((144, 144)).sum(axis=0) < 130
+    found = screen.judge(view(np.where(sheet, 6000, made.truth)), [views[1]])
+    assert (found[Layer.HIDDEN] == Reason.CLOUD)[CELLS.mean(sheet) == 1].mean() > 0.95

@@ -12,16 +12,17 @@ from msi_fill.clouds.cells import Cells
 from msi_fill.clouds.correct import Layer
 from msi_fill.core.patch import Image, Reason, grow, rms
 
-SURE = (2.7, 4.5)  # the logits nearby between which a correction grows from nothing to its full strength
-PLAIN, PLAIN_LOGIT = 0.06, 2.0  # a correction of this size in reflectance counts as that much surer
+SURE = (3.0, 4.6)  # the logits nearby between which a correction grows from nothing to its full strength
+PLAIN, PLAIN_LOGIT = 0.06, 1.2  # a correction of this size in reflectance counts as that much surer
 DARK = 0.55  # of the other references' near infrared, below which one may be in shade
+SURE_ALONE = 1.7  # with no reference, the logit nearby from which a finding counts
+OVERRULES = 6  # with no reference, the logit from which the network overrules the detector on a thick cloud
 REACH = 9  # cells across what counts as nearby
-TRACE = 0.1  # the transparency from which a thicker cloud leaves a trace of the ground
+TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
 OPAQUE = 0.12  # a cloud that adds less blue than this always leaves a trace of the ground
 LAYER_CHANCE = 0.98  # that a quality layer's flag is right, where nothing else can tell
-DETECTED = 0.75  # with no reference, the detector's chance from which a cell and its neighbours are flagged
-HEADROOM = 3  # the logit from which the network overrules the detector there, on a thick cloud
+DETECTED = 0.85  # with no reference, the detector's chance from which a cell and its neighbours are flagged
 NEARLY_AS_CLEAR = 0.2  # by this much less doubt, a farther date takes a nearer one's place as the reference
 USUAL = 0.98  # the share of the confirmed ground that an odd cell is stranger than
 MATCHED, LEAST_MATCH = 320, 0.25  # two dates are aligned on this many cells a side, if they correlate so well
@@ -98,29 +99,48 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
     if not len(date.values) or not date.known.any():
         layers[Layer.HIDDEN] = layers[Layer.SPOILT] = 0 if date.layer is None else date.layer
         return layers
-    found, referenced, confirmed = _against(date, others)
-    logit, is_shadow = _logits(date, found, referenced)
-    strength = _strength(date, found, logit, referenced)
+    found, reference, confirmed = _against(date, others)
+    logit, is_shadow = _logits(date, found, reference.known)
+    strength = _strength(date, found, logit, reference.known)
     flagged = (logit > 0) & (strength > 0) & date.known
     if flagged.any():
-        found = found.weakened(strength, _six(date.values))
-        transparency = found.transparency[0]
-        # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
-        rim = grow(flagged & (date.values[0] - found.ground[0] > OPAQUE), 1) & date.known
-        flagged |= rim
-        hidden = (transparency < CLEAR_ENOUGH) | rim | (not date.can_correct)
-        layers[Layer.SPOILT] = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
-        layers[Layer.HIDDEN] = layers[Layer.SPOILT] * hidden
-        layers[Layer.FAINT] = flagged & ((date.values[0] - found.ground[0] < OPAQUE) | (transparency > TRACE))
-        layers[len(Layer) :] = correct.pack(special.expit(logit), found) * grow(flagged, 1)
+        layers = _verdict(date, reference, found.weakened(strength, _six(date.values)), logit, flagged, is_shadow)
     layers[Layer.ODD] = (_oddness(date, confirmed & ~flagged, ~confirmed & ~flagged) / correct.ODD_STEP).clip(0, 255)
     if date.layer is not None:
         layers[: Layer.FAINT, date.layer == Reason.NODATA.value] = Reason.NODATA
     return layers
 
 
-def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, np.ndarray, np.ndarray]:
-    """What the network finds against the dates before and after; where any has values; and where any looks clear."""
+def _verdict(
+    date: View,
+    reference: View,
+    found: network.Prediction,
+    logit: np.ndarray,
+    flagged: np.ndarray,
+    is_shadow: np.ndarray,
+) -> np.ndarray:
+    """The layers of a date in which something is flagged."""
+    chance, transparency, added = special.expit(logit), found.transparency[0], date.values[0] - found.ground[0]
+    # The network may see new white ground under a cloud that the detector is sure of. It is far more often cloud.
+    usual = np.median(reference.values[0][reference.known]) if reference.known.any() else np.inf
+    whiter = found.ground[0] - np.where(reference.known, reference.values[0], usual)
+    white = flagged & (date.chances[0] > DETECTED) & (whiter > OPAQUE)
+    found.log_error[0][white] = np.log(2 * whiter[white])
+    # A small patch whose texture shows, but which is changed far more than the cells around it, may be ground.
+    size = rms(date.values[:4] - found.ground[:4])
+    lone = (transparency > TRACE) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
+    chance[white | grow(lone, 1)] *= correct.DOUBTFUL**2
+    # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
+    thick = grow(white | (flagged & (added > OPAQUE)), 1) & date.known
+    flagged = flagged | thick
+    spoilt = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
+    hidden = spoilt * ((transparency < CLEAR_ENOUGH) | thick | (not date.can_correct))
+    faint = flagged & ~grow(white, 1) & ((added < OPAQUE) | (transparency > TRACE))
+    return np.concatenate([[hidden, spoilt, faint, 0 * spoilt], correct.pack(chance, found) * grow(flagged, 1)])
+
+
+def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, View, np.ndarray]:
+    """What the network finds against the dates before and after; the clearest of them; and where any looks clear."""
     others = [other for other in others if len(other.values) and other.known.any() and not same_overpass(date, other)]
     bands = min(len(date.values), max((len(other.values) for other in others), default=6))
     others = [_aligned(date, other) for other in others if len(other.values) >= bands]
@@ -134,7 +154,11 @@ def _against(date: View, others: Sequence[View]) -> tuple[network.Prediction, np
         found = [_combined(found[0], found[1], *clear)]
     np.maximum(found[0].ground, 1e-4, out=found[0].ground)
     found[0].ground[bands:] = 0
-    return found[0], references[0].known | references[-1].known, np.max(clear, axis=0) > 0.5
+    return (
+        found[0],
+        _reference(date, references, bands) if len(references) > 1 else references[0],
+        np.max(clear, axis=0) > 0.5,
+    )
 
 
 def _logits(date: View, found: network.Prediction, referenced: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,8 +171,8 @@ def _logits(date: View, found: network.Prediction, referenced: np.ndarray) -> tu
         cloud, shadow = date.doubt
         alone = special.logit((cloud + shadow).clip(1e-4, 1 - 1e-4)) - special.logit(np.float32(DETECTED))
         alone = cv2.dilate(alone, np.ones((3, 3), np.uint8))
-        # The detector can miss a cloud that is smooth and wide.
-        alone = np.where(date.values[0] - found.ground[0] > OPAQUE, np.maximum(alone, logit - HEADROOM), alone)
+        # The detector can miss a cloud that is wide and smooth.
+        alone = np.where((date.values[0] - found.ground[0] > OPAQUE) & (logit > OVERRULES), logit, alone)
         logit = np.where(referenced, logit, np.maximum(alone, logit) if referenced.any() else alone)
         is_shadow = np.where(referenced | (cloud + shadow < 0.2), is_shadow, shadow > cloud)
     return logit, is_shadow
@@ -160,11 +184,11 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     A faint haze must be surer than the rest, as the air and the season can look just like it over a whole scene.
     """
     plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1)
-    sure = logit + PLAIN_LOGIT * plain
+    sure = logit + PLAIN_LOGIT * plain * referenced
     if date.layer is not None:
         sure += SURE[1] * ((date.layer > 0) & (logit > 0))
     near = cv2.blur(cv2.dilate(sure.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))
-    return np.where(referenced, (near - SURE[0]) / (SURE[1] - SURE[0]), near > 1).clip(0, 1).astype(np.float32)
+    return np.where(referenced, (near - SURE[0]) / (SURE[1] - SURE[0]), near > SURE_ALONE).clip(0, 1).astype(np.float32)
 
 
 def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from msi_fill.progress import track
 BLOCK, HALO = 864, 32  # cells; together they are four of the detector's chips across
 TILE = 144  # cells of a verdict that are compressed together
 MOST_REFERENCES = 8
-LEAST_FAINT = 0.03  # the share of its flagged cells in which a date without a clear pixel must show its ground
+LEAST_FAINT = 0.06  # the share of its flagged cells in which a date without a clear pixel must show its ground
 
 Dates = Mapping[int, Date]  # by position among the acquisitions
 

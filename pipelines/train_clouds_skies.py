@@ -405,7 +405,7 @@ class Examples:
         return through, (1 - shade * direct) * glow, light, opacity[..., :1], shade
 
     def _wall(self, clear: np.ndarray) -> tuple[np.ndarray, ...]:
-        """A cloud with a sharp edge, as in a mosaic. Only the lack of the ground's texture tells it from white ground."""
+        """A cloud with a sharp edge, as in a mosaic. Unlike white ground, it lacks the ground's texture."""
         opacity = ramp(
             self.noise(self.pick([1.9, 2.3]), self.log_uniform(0.6, 3)), edge := self.uniform(-0.5, 1), edge + 0.05
         )

@@ -16,7 +16,8 @@ SURE = (3.0, 4.6)  # the logits nearby between which a correction grows from not
 PLAIN, PLAIN_LOGIT = 0.06, 1.2  # a correction of this size in reflectance counts as that much surer
 DARK = 0.55  # of the other references' near infrared, below which one may be in shade
 SURE_ALONE = 1.7  # with no reference, the logit nearby from which a finding counts
-OVERRULES = 6  # with no reference, the logit from which the network overrules the detector on a thick cloud
+OVERRULES = 8  # with no reference, the logit from which the network overrules the detector on a thick cloud
+SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a shadow is that much less sure with no cloud among so many cells across
 REACH = 9  # cells across what counts as nearby
 TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
@@ -128,7 +129,7 @@ def _verdict(
     found.log_error[0][white] = np.log(2 * whiter[white])
     # A small patch whose texture shows, but which is changed far more than the cells around it, may be ground.
     size = rms(date.values[:4] - found.ground[:4])
-    lone = (transparency > TRACE) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
+    lone = (transparency > TRACE / 2) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
     chance[white | grow(lone, 1)] *= correct.DOUBTFUL**2
     # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
     thick = grow(white | (flagged & (added > OPAQUE)), 1) & date.known
@@ -182,9 +183,13 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     """The share of its correction that each cell gets: a finding counts only near a sure one, and fades out from it.
 
     A faint haze must be surer than the rest, as the air and the season can look just like it over a whole scene.
+    So must a shadow with no cloud in sight, which may be a hillside or a wet field.
     """
     plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1)
     sure = logit + PLAIN_LOGIT * plain * referenced
+    is_shadow = found.logits[1] > 0
+    cloud = cv2.dilate(((logit > SURE[1]) & ~is_shadow).view(np.uint8), np.ones((SHADOW_REACH,) * 2, np.uint8))
+    sure -= NO_CLOUD_LOGIT * (is_shadow & (cloud == 0) & referenced)
     if date.layer is not None:
         sure += SURE[1] * ((date.layer > 0) & (logit > 0))
     near = cv2.blur(cv2.dilate(sure.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))

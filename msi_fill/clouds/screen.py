@@ -132,7 +132,7 @@ def _verdict(
     lone = (transparency > TRACE / 2) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
     chance[white | grow(lone, 1)] *= correct.DOUBTFUL**2
     # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
-    thick = grow(white | (flagged & (added > OPAQUE)), 1) & date.known
+    thick = grow(white | (flagged & ((added > OPAQUE) | ((transparency < TRACE) & ~is_shadow))), 1) & date.known
     flagged = flagged | thick
     spoilt = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
     hidden = spoilt * ((transparency < CLEAR_ENOUGH) | thick | (not date.can_correct))

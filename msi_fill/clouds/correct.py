@@ -9,8 +9,9 @@ import numpy as np
 from msi_fill.clouds import detector
 from msi_fill.clouds.cells import Cells
 from msi_fill.clouds.network import Prediction
-from msi_fill.core.patch import Image, rms
+from msi_fill.core.patch import Image, Reason, rms
 
+SHOWS = 0.25  # the transparency from which a pixel under a cloud counts as corrected
 DOUBTFUL = 0.9  # below this chance of being spoilt, a pixel may well have been ground
 FILL_ERROR_FACTOR = 1.2  # the fill's bound comes from clear ground, which is easier than what clouds hide
 
@@ -81,6 +82,12 @@ class Sky:
     def faint(self) -> np.ndarray:
         """(y, x): some trace of the ground shows."""
         return self._cells.repeated(self._layers[Layer.FAINT] > 0)
+
+    @cached_property
+    def shows(self) -> np.ndarray:
+        """(y, x): enough of it shows for the pixel to count as corrected, and not as replaced."""
+        shaded = self._layers[Layer.SPOILT] == Reason.SHADOW.value
+        return self.faint & self._cells.repeated(shaded | (self._unpacked("transparency") > SHOWS))
 
     @cached_property
     def error(self) -> np.ndarray:

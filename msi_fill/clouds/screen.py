@@ -18,6 +18,7 @@ DARK = 0.55  # of the other references' near infrared, below which one may be in
 SURE_ALONE = 1.7  # with no reference, the logit nearby from which a finding counts
 OVERRULES = 8  # with no reference, the logit from which the network overrules the detector on a thick cloud
 SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a shadow is that much less sure with no cloud among so many cells across
+EDGE_ERROR = 2  # over bright ground, the network cuts a cloud's edge short, and is too sure there
 REACH = 9  # cells across what counts as nearby
 TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
@@ -132,7 +133,10 @@ def _verdict(
     lone = (transparency > TRACE / 2) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
     chance[white | grow(lone, 1)] *= correct.DOUBTFUL**2
     # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
-    thick = grow(white | (flagged & ((added > OPAQUE) | ((transparency < TRACE) & ~is_shadow))), 1) & date.known
+    core = white | (flagged & ((added > OPAQUE) | ((transparency < TRACE) & ~is_shadow)))
+    thick = grow(core, 2 if reference.known.any() else 1) & date.known
+    edge = grow(core, 4) & ~core & ~is_shadow
+    found.log_error[0][edge] = np.log(EDGE_ERROR * np.maximum(np.exp(found.log_error[0]), size)[edge])
     flagged = flagged | thick
     spoilt = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
     hidden = spoilt * ((transparency < CLEAR_ENOUGH) | thick | (not date.can_correct))

@@ -167,7 +167,7 @@ def _see_through(
     blended = np.where(weight > 0, weight * found.error + (1 - weight) * error, error)
     found.error = np.where(found.of(stored.seen) | ~usable, blended, np.fmax(blended, found.error))
 
-    shows = usable & faint & (weight < 1)
+    shows = usable & found.of(sky.shows) & (weight < 1)
     found.source[usable & ~filled] = Source.OTHER_DATE
     found.source[shows | (usable & ~filled & ~found.of(patch.guided))] = Source.CORRECTED
     found.difficulty[shows] = np.nan

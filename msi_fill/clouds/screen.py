@@ -17,7 +17,7 @@ PLAIN, PLAIN_LOGIT = 0.06, 1.2  # a correction of this size in reflectance count
 DARK = 0.55  # of the other references' near infrared, below which one may be in shade
 SURE_ALONE = 1.7  # with no reference, the logit nearby from which a finding counts
 OVERRULES = 8  # with no reference, the logit from which the network overrules the detector on a thick cloud
-SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a shadow is that much less sure with no cloud among so many cells across
+SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a finding may be so much less sure with no cloud among so many cells across
 EDGE_ERROR = 2  # over bright ground, the network cuts a cloud's edge short, and is too sure there
 REACH = 9  # cells across what counts as nearby
 TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
@@ -187,13 +187,14 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     """The share of its correction that each cell gets: a finding counts only near a sure one, and fades out from it.
 
     A faint haze must be surer than the rest, as the air and the season can look just like it over a whole scene.
-    So must a shadow with no cloud in sight, which may be a hillside or a wet field.
+    With no sure cloud in sight, so must a shadow, which may be a hillside or a wet field; and so must a patch in a hole
+    of the reference, which may be a roof.
     """
     plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1)
     sure = logit + PLAIN_LOGIT * plain * referenced
     is_shadow = found.logits[1] > 0
     cloud = cv2.dilate(((logit > SURE[1]) & ~is_shadow).view(np.uint8), np.ones((SHADOW_REACH,) * 2, np.uint8))
-    sure -= NO_CLOUD_LOGIT * (is_shadow & (cloud == 0) & referenced)
+    sure -= NO_CLOUD_LOGIT * ((cloud == 0) & np.where(referenced, is_shadow, referenced.any()))
     if date.layer is not None:
         sure += SURE[1] * ((date.layer > 0) & (logit > 0))
     near = cv2.blur(cv2.dilate(sure.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))

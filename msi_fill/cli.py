@@ -1,7 +1,9 @@
 """The msi-fill command. Heavy imports wait until they are needed, so that --help answers at once."""
 
+import ctypes
 import io
 import os
+import platform
 import signal
 import sys
 from collections import Counter
@@ -83,6 +85,7 @@ def command(context: click.Context, /, job: Path | None, demo: bool, list_settin
 
 
 def main() -> None:
+    _reuse_freed_memory()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # job schedulers stop a run this way
     try:
         sys.exit(command(windows_expand_args=False, standalone_mode=False))
@@ -91,6 +94,14 @@ def main() -> None:
         error.show(text)
         click.echo(redact(text.getvalue()), err=True, nl=False)
         sys.exit(error.exit_code)
+
+
+def _reuse_freed_memory() -> None:
+    """glibc gives each large array back to the system, and faulting it in again costs a tenth of a tile's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # as in malloc.h
+        for parameter, value in ((trim_threshold, 1 << 30), (mmap_threshold, 1 << 30), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def _merged(context: click.Context, typed: dict[str, Any], job: Path | None) -> dict[str, Any]:

@@ -197,8 +197,13 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     sure -= NO_CLOUD_LOGIT * ((cloud == 0) & np.where(referenced, is_shadow, referenced.any()))
     if date.layer is not None:
         sure += SURE[1] * ((date.layer > 0) & (logit > 0))
-    near = cv2.blur(cv2.dilate(sure.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))
-    return np.where(referenced, (near - SURE[0]) / (SURE[1] - SURE[0]), near > SURE_ALONE).clip(0, 1).astype(np.float32)
+
+    def nearby(logits: np.ndarray) -> np.ndarray:
+        return cv2.blur(cv2.dilate(logits.clip(-1, SURE[1] + 1), np.ones((REACH, REACH), np.uint8)), (REACH, REACH))
+
+    # A cell that has a reference must pass its own, higher bar to vouch for one that has none.
+    alone = nearby(sure - np.float32(SURE[0] - SURE_ALONE) * referenced) > SURE_ALONE
+    return np.where(referenced, (nearby(sure) - SURE[0]) / (SURE[1] - SURE[0]), alone).clip(0, 1).astype(np.float32)
 
 
 def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:
@@ -268,7 +273,10 @@ def _with_haze(dates: Sequence[View]) -> list[View]:
     small = [-(-side // 6) for side in shape]
     layers = [[each.values[0], each.values[3], each.doubt.sum(axis=0) + ~each.known] for each in dates]
     means = np.array(
-        [[cv2.resize(np.float32(layer), small, interpolation=cv2.INTER_AREA) for layer in each] for each in layers]
+        [
+            [cv2.resize(layer.astype(np.float32), small, interpolation=cv2.INTER_AREA) for layer in each]
+            for each in layers
+        ]
     )
     clear = means[:, 2:] < 0.5
     blue, nir = np.nanmedian(np.where(clear | ~clear.any(axis=0), means[:, :2], np.nan), axis=0)

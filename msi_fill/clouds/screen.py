@@ -84,7 +84,6 @@ def view(
     if bands := detector.usable_bands(roles):
         means = cells.known_means([image.values[band] for band in bands], [image.known[band] for band in bands])
         values = np.stack(means).clip(-0.1, 2)
-        level = level or ("l1c" if "cirrus" in roles else None)
         chances = detector.probabilities(values, known, metres, level, alone) if detect else chances
     can_correct = all(role in correct.CORRECTABLE for role in image.roles)
     return View(values.astype(np.float16), known, chances.astype(np.float16), layer, level, can_correct)
@@ -272,12 +271,8 @@ def _with_haze(dates: Sequence[View]) -> list[View]:
     shape = dates[0].known.shape[::-1]
     small = [-(-side // 6) for side in shape]
     layers = [[each.values[0], each.values[3], each.doubt.sum(axis=0) + ~each.known] for each in dates]
-    means = np.array(
-        [
-            [cv2.resize(layer.astype(np.float32), small, interpolation=cv2.INTER_AREA) for layer in each]
-            for each in layers
-        ]
-    )
+    shrunk = [cv2.resize(layer.astype("f4"), small, interpolation=cv2.INTER_AREA) for each in layers for layer in each]
+    means = np.reshape(shrunk, (len(dates), 3, *small[::-1]))
     clear = means[:, 2:] < 0.5
     blue, nir = np.nanmedian(np.where(clear | ~clear.any(axis=0), means[:, :2], np.nan), axis=0)
     found = np.stack(

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from msi_fill.clouds import screen
+from msi_fill.clouds import detector, screen
 from msi_fill.clouds.cells import Cells, cell_size
-from msi_fill.clouds.correct import Layer
+from msi_fill.clouds.correct import CORRECTABLE, Layer
 from msi_fill.core.grid import Window
 from msi_fill.core.series import days_between, nearest
 from msi_fill.engine.executor import Executor
@@ -94,11 +94,16 @@ def _relative(view: screen.View, date: Date, reference: Date) -> screen.View:
 def _view(request: Request, alone: bool, task: tuple[Date, Cells]) -> tuple[screen.View, screen.View] | MsiFillError:
     """The date as it is judged, and as the others are compared with it."""
     date, cells = task
+    roles = date.radiometry.roles
+    bands = detector.usable_bands(roles) or list(range(len(roles)))[: len(detector.BANDS)]  # a block of all is large
     try:
-        image, masked = date.image(cells.pixels), date.masked(cells.pixels)
+        block = date.scene.read(cells.pixels, [date.scene.spectral[band] for band in bands])
+        image, masked = date.radiometry.select(bands).decode(block), date.masked(cells.pixels)
         layer = date.layer_reasons(cells.pixels) if _is_screened(date) else None
     except InputError as error:
         return error
+    if masked is not None and len(masked) > 1:
+        masked = masked[bands]
     if date.scene.nodata_is_outside:
         image = image.hiding(date.blank(image))
     if request.options.clouds == "layer" or not date.radiometry.calibrated:
@@ -106,7 +111,9 @@ def _view(request: Request, alone: bool, task: tuple[Date, Cells]) -> tuple[scre
     if masked is not None and date.screens_without_mask:
         image = image.hiding(masked)
     metres = cells.size * request.grid.pixel_size
-    own = screen.view(image, layer, cells, metres, date.scene.level, _is_screened(date), alone)
+    level = date.scene.level or ("l1c" if "cirrus" in roles else None)
+    own = screen.view(image, layer, cells, metres, level, _is_screened(date), alone)
+    own = replace(own, can_correct=own.can_correct and all(role in CORRECTABLE for role in roles))
     if masked is None or date.screens_without_mask:
         return own, own
     return own, replace(own, known=own.known & (cells.mean(masked.max(axis=0)) == 0))

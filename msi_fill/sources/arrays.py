@@ -25,7 +25,7 @@ from msi_fill.sources.masks import named_coding
 
 CHUNK = 1024
 EDGE = 72  # pixels of a chunk that a neighbouring window's halo may reach
-KEPT_CHUNKS, KEPT_EDGES = 400 << 20, 180 << 20  # bytes, which the variables of one Dataset share
+KEPT_CHUNKS, KEPT_EDGES = 128 << 20, 180 << 20  # bytes, which the variables of one Dataset share
 
 
 def is_lazy(array: Any) -> bool:
@@ -153,14 +153,14 @@ class _Chunks:
     """Computes a Dask array's chunks as tasks ask for them, and keeps the last few.
 
     As a graph's dependencies, every chunk would wait in memory from the survey until its window is filled. A window's
-    halo touches eight more chunks. So a row of a tile's chunks is kept, and their edges for a row longer.
+    halo touches eight more chunks. So their edges are kept for longer than their middles.
     """
 
     def __init__(self, array: Any, token: str, sharing: int) -> None:
         self._sharing = sharing
         self.array, self._token = array, token
         self._starts = [np.cumsum([0, *sizes]).tolist() for sizes in array.chunks]
-        self._on_cluster = is_on_cluster(array)
+        self._on_cluster, self._tasks = is_on_cluster(array), array.to_delayed(optimize_graph=False)
         # Windows go row by row, so chunks that are taller than a window are needed again.
         dates, _, rows, columns = array.chunksize
         wide = array.shape[3] if rows > 1.5 * CHUNK else min(2 * max(columns, CHUNK), array.shape[3])
@@ -201,7 +201,7 @@ class _Chunks:
                 if first >= 0 and last <= EDGE and (edge := self._edges.get((index, axis, start))) is not None:
                     inside[axis] = slice(first, last)
                     return edge[tuple(inside)]
-            self._whole.put(index, chunk := self._compute(self.array.blocks[index]))
+            self._whole.put(index, chunk := np.asanyarray(self._compute(self._tasks[index])))
             for axis, start in edges:
                 self._edges.put(
                     (index, axis, start), chunk[(slice(None),) * axis + (slice(start, start + EDGE),)].copy()

@@ -69,10 +69,21 @@ def new_fit(seed=0):
     return DipFit(scene.values, scene.known, 0.02, np.random.default_rng(seed), "cpu")
 
 
-def test_the_steps_are_those_of_release_0_1_0_and_the_least_loss_is_kept():
-    assert list(new_fit().losses(4)) == pytest.approx([0.264534, 0.071806, 0.319677, 0.082602], rel=0.02)
-    assert np.array_equal(new_fit().run(4, Context()), new_fit().run(2, Context()))
-    assert new_fit().run(5, Context())[:, 12, 15] == pytest.approx([0.2574, 0.3236, 0.1994], abs=0.02)
+def test_the_steps_are_those_of_a_plain_loop_and_the_least_loss_is_kept():
+    """Recorded losses won't do: the fit magnifies rounding, which differs with the processor and its threads."""
+    plain, steps = new_fit(), []
+    optimiser = torch.optim.Adam(plain.network.parameters(), 0.02, fused=True)
+    for _ in range(6):
+        output = plain.network()
+        gradient = (output.detach() - plain.target) * plain.weight
+        steps.append((float(gradient.view(-1) @ gradient.view(-1)) * plain.count / 4, output.detach().numpy()))
+        optimiser.zero_grad()
+        output.backward(gradient)
+        optimiser.step()
+    assert list(new_fit().losses(6)) == [loss for loss, _ in steps]
+    assert steps[0][0] == pytest.approx(0.264534, rel=1e-3)  # as in release 0.1.0
+    best = plain.network.as_image(min(steps, key=lambda step: step[0])[1])
+    np.testing.assert_array_equal(new_fit().run(6, Context()), best[:, :40, :50])
 
 
 def test_graphs_on_several_streams_give_the_plain_steps_results(monkeypatch):

@@ -17,7 +17,7 @@ from msi_fill.core.grid import Window
 from msi_fill.core.series import nearest
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import CRS, TRANSFORM
-from msi_fill.sources import arrays
+from msi_fill.sources import arrays, spool
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
 
@@ -101,16 +101,17 @@ def test_the_chunks_of_a_small_lazy_cube_are_loaded_once(series):
     assert len(loads) == 2 * 2
 
 
-def test_halos_come_from_the_edges_of_chunks_that_are_no_longer_kept(place, monkeypatch):
-    monkeypatch.setattr(arrays, "EDGE", 4)
+@pytest.mark.parametrize(("room", "least", "most"), [(1 << 30, 9, 9), (4 * 13 * 32 * 32 * 2, 19, 98), (0, 80, 98)])
+def test_chunks_are_loaded_once_if_the_disk_has_room_and_read_rightly_if_not(place, monkeypatch, room, least, most):
+    monkeypatch.setattr(spool, "MOST_BYTES", room)
+    monkeypatch.setattr(arrays, "spool", spool.Spool())
     array, loads = counting_loads(labelled(place.scene).chunk(x=32, y=32))
     [date] = arrays.dates_of(array.data[None])
-    date.chunks._whole = arrays._Recent(0)
     whole = Window(0, 0, 96, 96)
-    for tile in whole.tiles(32):
+    for tile in 2 * whole.tiles(32):
         part = (slice(None), *tile.grown(4).clipped(whole).within())
         np.testing.assert_array_equal(date[part], place.scene[part])
-    assert len(loads) < 2 * 9
+    assert least <= len(loads) <= most
 
 
 def test_variables_may_be_chunked_in_any_way(place):

@@ -11,6 +11,7 @@ from msi_fill.core.patch import rms
 WEIGHTS = str(files("msi_fill.clouds") / "network.onnx")
 STRIDE = 8  # sides are padded to a multiple of this
 SMALLEST = 24  # cells along a side; smaller chips are mirrored out, as in training
+STRIP, MARGIN = 232, 32  # rows of cells that are run at a time, to bound the memory; and of their context
 NO_SWIR = 0.15  # stands in for the SWIR bands of a date that has none
 UNSEEN = 0.1  # stands in where neither date shows anything
 
@@ -69,4 +70,9 @@ def predict(
     padding = [(0, 0), *((0, max(SMALLEST - side, -side % STRIDE)) for side in known.shape)]
     inputs = {"scene": scene, "reference": reference, "evidence": evidence}
     padded = {name: np.pad(np.asarray(part, np.float32), padding, "symmetric")[None] for name, part in inputs.items()}
-    return Prediction(*(output[0, :, :height, :width] for output in session(WEIGHTS).run(None, padded)))
+    strips = []
+    for rows in np.array_split(np.arange(0, height, STRIDE), -(-height // STRIP)):
+        top, bottom = max(rows[0] - MARGIN, 0), rows[-1] + STRIDE
+        outputs = session(WEIGHTS).run(None, {name: part[:, :, top : bottom + MARGIN] for name, part in padded.items()})
+        strips.append([output[0, :, rows[0] - top : min(bottom, height) - top, :width] for output in outputs])
+    return Prediction(*(np.concatenate(parts, axis=1) for parts in zip(*strips, strict=True)))

@@ -19,6 +19,11 @@ class Block:
     values: np.ndarray
     valid: np.ndarray
 
+    def crop(self, part: tuple[slice, slice] = np.s_[:, :], bands: Sequence[int] | None = None) -> "Block":
+        """A view, unless bands are left out or reordered."""
+        chosen = slice(None) if bands is None or list(bands) == list(range(len(self.values))) else list(bands)
+        return Block(self.values[chosen, *part], self.valid[chosen, *part])
+
 
 class Pixels(ABC):
     """Where a scene's numbers come from. Picklable, and safe to read from several threads."""

@@ -38,7 +38,7 @@ class Executor:
 
     def __init__(self, workers: int | None = None, quiet: bool = True) -> None:
         self.workers, self.quiet = workers or min(CORES, MOST_WORKERS), quiet
-        self.writer_threads = max(1, min(self.workers, CORES) // 2)  # compressing is under half the work
+        self.writer_threads = min(self.workers, CORES)  # over clear ground, compressing is most of the work
         self._closed = threading.Event()
         self._threads = ThreadPoolExecutor(self.workers, "msi-fill", stop_waiting_on, (self._closed,))
         self._local = threading.local()

@@ -60,15 +60,14 @@ def fill_window(series: Prepared, plan: Plan, window: Window) -> Filled:
     outer = _context_window(reasons > 0, core, request, date.verdict.cell)
     extent = core if outer.is_empty else core.joined(outer)
     block = scene.read(extent)
-    before = block.values[:, *core.within(extent)]
-    canvas = _Canvas(scene, before, block.valid[:, *core.within(extent)], reasons)
+    canvas = _Canvas(scene, block.crop(core.within(extent)), reasons, plan.for_report)
     if plan.for_report and plan.selection.guides:
         canvas.history = plan.selection.guides[0].image(series, core)
     if outer.is_empty:
         return canvas.finish(plan, window, {})
 
-    part = (scene.spectral, *outer.within(extent))
-    stored = date.radiometry.decode(Block(block.values[part], block.valid[part]))
+    stored = date.radiometry.decode(block.crop(outer.within(extent), scene.spectral))
+    del block
     outside = survey.beyond_footprint(date.blank(stored), outer)
     around, masked = survey.reasons.read(outer), date.masked(outer)
     stored = (stored if masked is None else stored.hiding(masked)).hiding(outside)
@@ -219,8 +218,9 @@ def _placed(layer: np.ndarray, there: tuple[slice, slice], core: Window) -> np.n
 class _Canvas:
     """A window of the output. It starts as the scene's own numbers, and only gap entries are ever written."""
 
-    def __init__(self, scene: Scene, before: np.ndarray, valid: np.ndarray, reasons: np.ndarray) -> None:
-        self.before, self.values, self.valid, self.reasons = before, before.copy(), valid.copy(), reasons
+    def __init__(self, scene: Scene, block: Block, reasons: np.ndarray, keeps_before: bool) -> None:
+        self.values, self.valid, self.reasons = block.values.copy(), block.valid.copy(), reasons
+        self.before = block.values if keeps_before else None
         self.source = np.zeros(reasons.shape, np.uint8)
         self.error, self.days, self.conflict = np.zeros((3, *reasons.shape), np.float32)
         self.difficulty = Counter[str]()
@@ -253,5 +253,5 @@ class _Canvas:
         counts.update(self.difficulty)
         quality = np.stack([self.source, self.error, self.reasons, self.days, self.conflict], dtype=np.float32)
         kept = slice(None) if plan.bands == list(range(len(self.values))) else plan.bands
-        before = self.before[kept] if plan.for_report else np.empty(0)
+        before = np.empty(0) if self.before is None else self.before[kept]
         return Filled(window, self.values[kept], self.valid[kept], quality, counts, before, layers, self.history)

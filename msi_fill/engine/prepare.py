@@ -252,8 +252,7 @@ def prepare(request: Request, acquisition: Acquisition, is_target: bool, is_hist
 
 
 def _thinned(date: Date, probe: Block, step: int) -> Image:
-    part = date.scene.spectral, slice(None, None, step), slice(None, None, step)
-    return date.radiometry.decode(Block(probe.values[part], probe.valid[part]))
+    return date.radiometry.decode(probe.crop(np.s_[::step, ::step], date.scene.spectral))
 
 
 def _whole_pixels(date: Date, probes: Sequence[Block]) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from msi_fill.core.grid import Window
+from msi_fill.core.patch import LEAST_CLEAR
 from msi_fill.core.scene import Block, Pixels, Scene
 from msi_fill.core.series import Acquisition, Series, Target, helpers
 from msi_fill.engine.executor import Executor
@@ -20,7 +21,6 @@ from msi_fill.sources.layers import empty_value
 from msi_fill.sources.masks import DECODED
 
 OVERPASS = np.timedelta64(5, "m")  # neighbouring tiles are seconds apart, and the next satellite ten minutes or more
-LEAST_GROUND = 0.02  # the clear share of a date that shows ground
 
 Dates = dict[int, Date]
 
@@ -111,7 +111,7 @@ def to_steps(request: Request, series: Series, dates: Dates, executor: Executor)
     """A target for each step: that day's clearest acquisition, or else a date with no data."""
     own = [target.date for target in series.targets if target.date in dates]
     ground = dict(zip(own, executor.map(_clear_share, [dates[index] for index in own], request), strict=True))
-    showing = [dates[index].scene.date for index in own if ground[index] >= LEAST_GROUND]
+    showing = [dates[index].scene.date for index in own if ground[index] >= LEAST_CLEAR]
     if not showing:
         raise TooCloudyError("too cloudy to fill: no date of the series shows ground")
     by_day = {dates[index].scene.date.astype("M8[D]").item(): index for index in sorted(own, key=ground.__getitem__)}  # type: ignore[union-attr]
@@ -184,7 +184,7 @@ class _Mosaic(Pixels):
         for part, block, chosen in self.choose(window):
             sources = _matching_bands(part.scene, like) or []
             recode = _encoding(part) != _encoding(self.template)
-            image = part.radiometry.decode(Block(block.values[part.scene.spectral], block.valid[part.scene.spectral]))
+            image = part.radiometry.decode(block.crop(bands=part.scene.spectral))
             for band, source in ((band, source) for band, source in enumerate(sources) if source is not None):
                 values, valid = block.values[source], block.valid[source]
                 if like.bands[band].spectral:
@@ -195,15 +195,15 @@ class _Mosaic(Pixels):
                         values = unit.encode(image.values[own][None])[0]
                 np.copyto(whole.values[band], values, "unsafe", chosen & valid)
                 whole.valid[band] |= chosen & valid
-        return Block(whole.values[list(bands)], whole.valid[list(bands)])
+        return whole.crop(bands=bands)
 
     def choose(self, window: Window) -> list[tuple[Date, Block, np.ndarray]]:
         """The parts that are needed, each with its numbers and the pixels that it gives."""
         found, waiting = [], np.ones(window.shape, bool)
         for part in self.parts:
             if waiting.any():
-                block, spectral = part.scene.read(window), part.scene.spectral
-                blank = part.blank(part.radiometry.decode(Block(block.values[spectral], block.valid[spectral])))
+                block = part.scene.read(window)
+                blank = part.blank(part.radiometry.decode(block.crop(bands=part.scene.spectral)))
                 found.append((part, block, waiting & ~blank))
                 waiting = waiting & blank
         return found

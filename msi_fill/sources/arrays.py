@@ -6,7 +6,6 @@ import threading
 import uuid
 import weakref
 from bisect import bisect_left, bisect_right
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,10 +21,9 @@ from msi_fill.options import Options
 from msi_fill.sources.infer import describe, describe_mask
 from msi_fill.sources.layers import not_nodata, only
 from msi_fill.sources.masks import named_coding
+from msi_fill.sources.spool import spool
 
 CHUNK = 1024
-EDGE = 72  # pixels of a chunk that a neighbouring window's halo may reach
-KEPT_CHUNKS, KEPT_EDGES = 128 << 20, 180 << 20  # bytes, which the variables of one Dataset share
 
 
 def is_lazy(array: Any) -> bool:
@@ -119,11 +117,11 @@ def as_array(part: Any) -> Any:
     return part.chunks.array[part.date] if isinstance(part, ChunkedDate) else part
 
 
-def dates_of(cube: Any, sharing: int = 1) -> list[Any]:
+def dates_of(cube: Any) -> list[Any]:
     """Each date of a (time, band, y, x) array. Those of a Dask array share its chunks, so that none loads them anew."""
     if not is_lazy(cube):
         return list(cube)
-    chunks = _Chunks(cube, uuid.uuid4().hex, sharing)
+    chunks = _Chunks(cube, uuid.uuid4().hex)
     return [ChunkedDate(chunks, date) for date in range(len(cube))]
 
 
@@ -150,27 +148,21 @@ class ChunkedDate:
 
 
 class _Chunks:
-    """Computes a Dask array's chunks as tasks ask for them, and keeps the last few.
+    """Computes each of a Dask array's chunks when a task first asks for it, and spools it.
 
-    As a graph's dependencies, every chunk would wait in memory from the survey until its window is filled. A window's
-    halo touches eight more chunks. So their edges are kept for longer than their middles.
+    As a graph's dependencies, every chunk would wait in memory from the survey until its window is filled.
     """
 
-    def __init__(self, array: Any, token: str, sharing: int) -> None:
-        self._sharing = sharing
+    def __init__(self, array: Any, token: str) -> None:
         self.array, self._token = array, token
         self._starts = [np.cumsum([0, *sizes]).tolist() for sizes in array.chunks]
         self._on_cluster, self._tasks = is_on_cluster(array), array.to_delayed(optimize_graph=False)
-        # Windows go row by row, so chunks that are taller than a window are needed again.
-        dates, _, rows, columns = array.chunksize
-        wide = array.shape[3] if rows > 1.5 * CHUNK else min(2 * max(columns, CHUNK), array.shape[3])
-        needed = dates * array.shape[1] * max(rows, min(CHUNK, array.shape[2])) * wide * array.dtype.itemsize
-        self._whole, self._edges = _Recent(max(KEPT_CHUNKS // sharing, 2 * needed)), _Recent(KEPT_EDGES // sharing)
         self._loading: dict[tuple[int, ...], threading.Lock] = {}
+        self._unspooled: dict[tuple[int, ...], np.ndarray] = {}  # the last chunk for which the disk had no room
         _alive[token] = self
 
     def __reduce__(self) -> tuple:
-        return _revive, (self.array, self._token, self._sharing)
+        return _revive, (self.array, self._token)
 
     def read(self, key: Sequence[slice]) -> np.ndarray:
         result = np.empty([part.stop - part.start for part in key], self.array.dtype)
@@ -184,29 +176,22 @@ class _Chunks:
                 first, last = max(part.start, starts[chunk]), min(part.stop, starts[chunk + 1])
                 inside.append(slice(first - starts[chunk], last - starts[chunk]))
                 placed.append(slice(first - part.start, last - part.start))
-            piece = self._piece(index, inside)
+            piece = self._chunk(index)[tuple(inside)]
             if np.ma.isMaskedArray(piece) and not np.ma.isMaskedArray(result):
                 result = np.ma.masked_array(result, False)
             result[tuple(placed)] = piece
         return result
 
-    def _piece(self, index: tuple[int, ...], inside: list[slice]) -> np.ndarray:
-        sizes = {axis: self.array.chunks[axis][index[axis]] for axis in (2, 3)}
-        edges = [(axis, start) for axis, size in sizes.items() if size > 4 * EDGE for start in (0, size - EDGE)]
+    def _chunk(self, index: tuple[int, ...]) -> np.ndarray:
         with self._loading.setdefault(index, threading.Lock()):
-            if (chunk := self._whole.get(index)) is not None:
-                return chunk[tuple(inside)]
-            for axis, start in edges:
-                first, last = inside[axis].start - start, inside[axis].stop - start
-                if first >= 0 and last <= EDGE and (edge := self._edges.get((index, axis, start))) is not None:
-                    inside[axis] = slice(first, last)
-                    return edge[tuple(inside)]
-            self._whole.put(index, chunk := np.asanyarray(self._compute(self._tasks[index])))
-            for axis, start in edges:
-                self._edges.put(
-                    (index, axis, start), chunk[(slice(None),) * axis + (slice(start, start + EDGE),)].copy()
-                )
-            return chunk[tuple(inside)]
+            if kept := spool.get((self._token, index)):
+                return np.ma.masked_array(*kept) if len(kept) > 1 else kept[0]
+            if (chunk := self._unspooled.get(index)) is None:
+                chunk = np.asanyarray(self._compute(self._tasks[index]))
+                parts = [np.ma.getdata(chunk), np.ma.getmaskarray(chunk)] if np.ma.is_masked(chunk) else [chunk]
+                if not spool.put((self._token, index), *parts):
+                    self._unspooled = {index: chunk}
+            return chunk
 
     def _compute(self, block: Any) -> np.ndarray:
         if not self._on_cluster:
@@ -224,24 +209,6 @@ class _Chunks:
 _alive: weakref.WeakValueDictionary[str, _Chunks] = weakref.WeakValueDictionary()
 
 
-def _revive(array: Any, token: str, sharing: int) -> _Chunks:
+def _revive(array: Any, token: str) -> _Chunks:
     """A worker's tasks share one."""
-    return _alive.get(token) or _Chunks(array, token, sharing)
-
-
-class _Recent:
-    """The arrays that were put in last, up to so many bytes."""
-
-    def __init__(self, capacity: int) -> None:
-        self._arrays: OrderedDict[Any, np.ndarray] = OrderedDict()
-        self._free, self._lock = capacity, threading.Lock()
-
-    def get(self, key: Any) -> np.ndarray | None:
-        return self._arrays.get(key)
-
-    def put(self, key: Any, array: np.ndarray) -> None:
-        with self._lock:
-            self._free += (self._arrays.pop(key).nbytes if key in self._arrays else 0) - array.nbytes
-            self._arrays[key] = array
-            while self._free < 0:
-                self._free += self._arrays.popitem(last=False)[1].nbytes
+    return _alive.get(token) or _Chunks(array, token)

@@ -29,6 +29,7 @@ from msi_fill.core.scene import Block, Pixels, Scene
 from msi_fill.errors import InputError, MsiFillError
 from msi_fill.sources import remote
 from msi_fill.sources.layers import can_hold, not_nodata
+from msi_fill.sources.spool import Spooled
 
 
 class _Silence:
@@ -291,7 +292,7 @@ def _open(path: str, name: str, nodata: float | None, opening: str) -> Scene:
         metadata = replace(metadata, bands=tuple(replace(band, file=pixels) for band in metadata.bands))
         grid = Grid(dataset.height, dataset.width, dataset.transform, dataset.crs or None)
         block = dataset.block_shapes[0]
-        read = remote.Spooled(pixels, opening, grid.window, block, dtype, dataset.count) if urls else pixels
+        read = Spooled(pixels, opening, grid.window, block, dtype, dataset.count) if urls else pixels
         scene = Scene(name, grid, tuple(map(_band, metadata.bands)), dtype, empty[0], read, metadata=metadata)
         return replace(scene, files=tuple(_on_disk(files)), cache_bytes=_cache_bytes(dataset, dtype))
 

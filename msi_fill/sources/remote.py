@@ -1,28 +1,21 @@
 """Reaching servers: retries, timeouts, caches that are never stale, and waits that Ctrl-C can end."""
 
 import os
-import pickle
 import re
-import shutil
-import tempfile
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
 import rasterio
 import rasterio.shutil
 from rasterio.env import get_gdal_config
 
-from msi_fill.core.grid import Window
 from msi_fill.core.naming import is_on_network, redact
-from msi_fill.core.scene import Block, Pixels
 from msi_fill.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,6 +45,8 @@ _GDAL_ONLY = (
 
 _this_thread = threading.local()
 _idle: list[SimpleQueue[Callable[[], None]]] = []  # threads are kept, as each has its own open connections
+if hasattr(os, "register_at_fork"):  # a child has none of the threads
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _start(job: Callable[[], None]) -> None:
@@ -145,97 +140,6 @@ def _forget(url: str) -> None:
     """GDAL keeps a URL's bytes, size and failures for as long as the process lives, unless it is opened like this."""
     with rasterio.Env(CPL_VSIL_CURL_NON_CACHED="/vsi", GDAL_HTTP_MAX_RETRY=0), suppress(Exception):
         rasterio.shutil.exists(url)
-
-
-class _Spool:
-    """What this process has fetched, in a temporary file with no name, which not even a kill can leave behind."""
-
-    MOST_BYTES = 32 << 30  # and a quarter of the free space; when it is full it starts again
-    IDLE_SECONDS = 120
-
-    def __init__(self) -> None:
-        self._turn, self._used, self._room = threading.Lock(), False, 0
-        self._file: IO[bytes] | None = None
-        self._offsets: dict[object, int] = {}
-
-    def get(self, key: object) -> Any:
-        with self._turn:
-            self._used = True
-            if self._file is None or key not in self._offsets:
-                return None
-            self._file.seek(self._offsets[key])
-            return pickle.load(self._file)
-
-    def put(self, key: object, value: object) -> None:
-        content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        with self._turn, suppress(OSError):  # what can't be kept is fetched again
-            if self._file is None:
-                self._room = min(self.MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                threading.Thread(target=self._close_when_idle, daemon=True).start()
-            if self._file.seek(0, os.SEEK_END) + len(content) > self._room:
-                self._offsets.clear()
-                self._file.truncate(0)
-            offset = self._file.seek(0, os.SEEK_END)
-            self._file.write(content)
-            self._file.flush()
-            self._offsets[key] = offset
-
-    def _close_when_idle(self) -> None:
-        while True:
-            time.sleep(self.IDLE_SECONDS)
-            with self._turn:
-                if not self._used:
-                    self._file, self._offsets = None, {}
-                    return
-                self._used = False
-
-
-_spool = _Spool()
-if hasattr(os, "register_at_fork"):  # a child would share the position in the file, and has none of the threads
-    os.register_at_fork(after_in_child=_idle.clear)
-    os.register_at_fork(after_in_child=_spool.__init__)  # type: ignore[misc]
-
-
-@dataclass(frozen=True, eq=False)
-class Spooled(Pixels):
-    """A remote file whose blocks each process fetches once, though they are screened, surveyed and filled in turn."""
-
-    source: Pixels
-    opening: str
-    extent: Window
-    block: tuple[int, int]
-    dtype: np.dtype
-    count: int  # of bands, which mostly share their blocks
-
-    def read(self, window: Window, bands: Sequence[int]) -> Block:
-        rows, columns = self.block
-        rows *= -(-(1 << 16) // (rows * columns))  # thin strips are kept several at a time
-        whole = Block(np.empty((len(bands), *window.shape), self.dtype), np.empty((len(bands), *window.shape), bool))
-        for top in range(window.top // rows * rows, window.bottom, rows):
-            lefts = range(window.left // columns * columns, window.right, columns)
-            cells = [Window(top, left, top + rows, left + columns).clipped(self.extent) for left in lefts]
-            for cell, layers in self._row(cells, bands).items():
-                part = cell.clipped(window)
-                for position, (values, bits) in enumerate(layers):
-                    valid = np.unpackbits(bits, count=values.size).reshape(values.shape)
-                    whole.values[position, *part.within(window)] = values[part.within(cell)]
-                    whole.valid[position, *part.within(window)] = valid[part.within(cell)]
-        return whole
-
-    def _row(self, cells: Sequence[Window], bands: Sequence[int]) -> dict[Window, list[Any]]:
-        """Each cell's values and packed validity, by band. Those that are missing come in one request."""
-        found = {cell: [_spool.get((self.opening, cell, band)) for band in bands] for cell in cells}
-        if missing := [cell for cell in cells if not all(found[cell])]:
-            span = missing[0].joined(missing[-1])
-            block = self.source.read(span, range(self.count))
-            for cell in missing:
-                values, valid = (array[:, *cell.within(span)] for array in (block.values, block.valid))
-                layers = [(band.copy(), np.packbits(seen)) for band, seen in zip(values, valid, strict=True)]
-                for band, layer in enumerate(layers):
-                    _spool.put((self.opening, cell, band), layer)
-                found[cell] = [layers[band] for band in bands]
-        return found
 
 
 def _setting(key: str) -> float:

@@ -273,7 +273,7 @@ class Layout:
         """One for each date. `nodata` stands in where a variable declares none."""
         bands = [band for array in self.arrays for band in self._bands(array)]
         empty = [_nodata(array, nodata) for array in self.arrays for _ in range(self.depth(array))]
-        cubes = [dates_of(self.ordered(array).data, len(self.arrays)) for array in self.arrays]
+        cubes = [dates_of(self.ordered(array).data) for array in self.arrays]
         return [
             Stack(name, [cube[date] for cube in cubes], bands, empty, self.grid)
             for date, name in enumerate(self._date_names())

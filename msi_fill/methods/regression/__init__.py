@@ -12,6 +12,7 @@ from msi_fill.methods.regression import model, network
 @dataclass(frozen=True)
 class Linear(Method):
     folds = 2
+    halo = 48  # the residual has faded by then: seams are a few DN
     interpolates = True
 
     def learn(self, sample: Sample, context: Context) -> Learned:
@@ -19,13 +20,12 @@ class Linear(Method):
 
 
 @dataclass(frozen=True)
-class Internal(Method):
+class Internal(Linear):
     steps: int = field(default=700, metadata={"help": "Steps of each network on 30,000 clear pixels."})
     width: int = field(default=96, metadata={"help": "Units in a network's first layer."})
     rate: float = field(default=0.008, metadata={"help": "Peak learning rate."})
 
     folds = 4
-    interpolates = True
 
     def __post_init__(self) -> None:
         if min(self.steps, self.width) < 1 or not self.rate > 0:

@@ -158,7 +158,8 @@ class Features:
         """The images that features are read from, over the window and its margin."""
         outer = window.grown(MARGIN)
         inside = outer.clipped(Window(0, 0, *layers.shape[1:]))
-        values = np.pad(layers[:, *inside.within()], [(0, 0), *inside.margins(outer)], "edge")
+        values = layers[:, *inside.within()]
+        values = values.copy() if inside == outer else np.pad(values, [(0, 0), *inside.margins(outer)], "edge")
         components = (self.axes @ _flat(values)).reshape(-1, *outer.shape)
         logarithms = np.maximum(_flat(values), np.zeros(values[0].size, np.float32))
         logarithms += np.float32(DARK)

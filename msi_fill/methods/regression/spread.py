@@ -12,10 +12,12 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from msi_fill.core.grid import Window
+from msi_fill.core.patch import grow
 
 SCREENING = 4e-4  # with typical links, values fade over some 30 pixels
 DIRECT = 1500  # unknowns that are solved exactly
 SMALL = 512 * 512  # a window that can afford one more sweep
+NEAR = 16  # in a larger one, the pixels this far from the rim are swept, and deeper ones keep the coarser solution
 SWEEPS = 3  # on the finest level; each coarser one has a quarter of the pixels, and gets more
 OVERRELAXATION = 1.45
 CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
@@ -79,21 +81,22 @@ def _solve(
     gap: np.ndarray, links: Links, pull: np.ndarray, fade: np.ndarray, rim: np.ndarray, loads: np.ndarray, sweeps: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The solution, and a map of each gap pixel's row in it. `loads` act on the flat indexes in `rim`."""
-    red = gap.copy()
+    is_direct = np.count_nonzero(gap) <= DIRECT
+    swept = gap if is_direct or gap.size < SMALL else gap & grow(pull > 0, NEAR)
+    red = swept.copy()
     red[::2, 1::2] = red[1::2, ::2] = False
     reds = np.count_nonzero(red)
-    at = np.concatenate([np.flatnonzero(red), np.flatnonzero(gap & ~red)])
-    rows = np.zeros(gap.shape, np.int32)
-    rows.ravel()[at] = np.arange(len(at))
+    at = np.concatenate([np.flatnonzero(red), np.flatnonzero(swept & ~red)])
     others, weights = links.neighbours(at)
-    others, loaded = rows.take(others, mode="clip"), rows.take(rim)
     diagonal = weights.sum(axis=0) + (pull + fade).take(at)
 
-    if len(at) <= DIRECT:
+    if is_direct:
+        rows = np.zeros(gap.shape, np.int32)
+        rows.ravel()[at] = np.arange(len(at))
         weights[-1] = -diagonal
         load = np.zeros((len(at), loads.shape[1]))
-        load[loaded] = -loads
-        system = _matrix(weights.astype(float), others, len(at))
+        load[rows.take(rim)] = -loads
+        system = _matrix(weights.astype(float), rows.take(others, mode="clip"), len(at))
         system.eliminate_zeros()
         return splu(system.tocsc(), permc_spec="MMD_AT_PLUS_A").solve(load).astype(np.float32), rows
 
@@ -106,15 +109,19 @@ def _solve(
     coarse, coarse_rows = _solve(
         coarse_gap, Links(right, down), 0.6 * _quads(pull), _quads(fade), coarse_rim, merge @ loads, sweeps + 4
     )
-    solution = coarse.take(coarse_rows.repeat(2, 0).repeat(2, 1)[:, :width].take(at), axis=0)
+    rows = np.ascontiguousarray(coarse_rows.repeat(2, 0).repeat(2, 1)[: len(gap), :width])
+    solution = np.concatenate([coarse.take(rows.take(at), axis=0), coarse])
+    rows += len(at)
+    rows.ravel()[at] = np.arange(len(at))
+    others, loaded = rows.take(others, mode="clip"), rows.take(rim)
 
     # Red-black over-relaxation, in which a pixel keeps a share of its own value.
     scale = np.float32(OVERRELAXATION) / diagonal
     weights *= scale
     weights[-1] = 1 - OVERRELAXATION
     halves = []
-    for half, mine in ((slice(reds), loaded < reds), (slice(reds, None), loaded >= reds)):
-        step = _matrix(weights[:, half], others[:, half], len(at))
+    for half, mine in ((slice(reds), loaded < reds), (slice(reds, len(at)), loaded >= reds)):
+        step = _matrix(weights[:, half], others[:, half], len(solution))
         halves.append((half, step, loaded[mine], loads[mine] * scale[loaded[mine], None]))
     for _ in range(sweeps):
         for half, step, where, load in halves:

@@ -1,6 +1,7 @@
 """Measure cloud screening on real scenes: `python benchmarks/clouds.py DATA [--only CHECK]... [--pictures DIR]`.
 
-DATA holds `cloudy/NAME/{scene,history}.tif`, and clear cases as `bench/NAME/{truth,history-1,gap}.tif`.
+DATA holds `cloudy/NAME/{scene,history}.tif`, clear cases as `bench/NAME/{truth,history-1,gap}.tif`, and series as
+`series/NAME/{scenes,masks}/DATE.tif`, with some of their clear dates named in `hidden-1/`.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import numpy as np
 from cases import read, rmse, write
 from scipy import ndimage
 
-from msi_fill import fill_file
+from msi_fill import fill_file, fill_files
 from msi_fill.core.patch import Source
 from msi_fill.demo import BANDS
 from msi_fill.demo.ground import fractal
@@ -105,9 +106,26 @@ class Bench:
             growth.append(errors[1] / errors[0] - 1)
         print(f"gap RMSE grows {np.mean(growth):.1%} on average, {max(growth):.1%} at most")
 
+    def series(self) -> None:
+        """Clear dates are left out of each series and estimated: with no mask, and with the series' own masks."""
+        ratios = []
+        for place in sorted(path.parent for path in self.data.glob("series/*/scenes")):
+            days = sorted(path.stem for path in place.glob("hidden-1/*.tif"))
+            scenes, errors = [path for path in sorted(place.glob("scenes/*.tif")) if path.stem not in days], []
+            for masks in (None, [place / "masks" / path.name for path in scenes]):
+                options = {"at": days, "method": self.method, "overwrite": True, "quiet": True}
+                for day, step in zip(days, fill_files(scenes, None, masks, self.folder, **options), strict=True):
+                    seen = read(step.quality)[0] != Source.EMPTY
+                    truth = read(place / f"scenes/{day}.tif")
+                    errors.append(rmse(read(step.output), truth, seen) if seen.any() else np.nan)
+            found, given = np.reshape(errors, (2, -1))
+            ratios.append(np.exp(np.nanmean(np.log(found / given))))
+            print(f"{place.name:16} RMSE with no mask over that with masks: {ratios[-1]:.3f}", flush=True)
+        print(f"geometric mean: {np.exp(np.mean(np.log(ratios))):.3f}")
+
 
 def main() -> None:
-    checks = ["cloudy", "clear", "events", "bounds", "rim"]
+    checks = ["cloudy", "clear", "events", "bounds", "rim", "series"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--method", default="linear")

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import rasterio
+from loopback import serving
 
 from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import CRS, TRANSFORM
+from msi_fill.sources import remote
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -51,3 +53,12 @@ def tifs(tmp_path, place, write_tif):
     """The paths of `place`'s `scene`, `history`, `truth` and `mask`, as GeoTIFFs in `tmp_path` with no nodata."""
     names = ("scene", "history", "truth", "mask")
     return SimpleNamespace(**{name: write_tif(tmp_path / f"{name}.tif", getattr(place, name)) for name in names})
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `tmp_path` on 127.0.0.1."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setitem(remote.DEFAULTS, "GDAL_HTTP_RETRY_DELAY", "0.001")
+    with serving(tmp_path) as server:
+        yield server

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from msi_fill import open_filled
+from msi_fill import fill_file, open_filled
 from msi_fill.demo import BANDS, landscape, showcase
 
 
@@ -40,3 +40,11 @@ def test_the_demo_says_it_is_synthetic_and_can_be_rerun(tmp_path, capsys, monkey
     with open_filled(tmp_path / "demo/cube.nc") as cube:
         means = cube.msi.field_means(tmp_path / "demo/fields.geojson")
     assert means.sizes == {"time": 7, "field": 4} and np.isfinite(means.ndvi + means.error90).all()
+
+
+def test_its_items_are_the_same_dates_as_its_files(tmp_path):
+    made, bands = landscape(48, dates=3, cover=0), ["B02", "B03", "B04", "B08"]
+    outcome = fill_file(made.save_items(tmp_path / "items.json"), output=tmp_path / "cube.nc", no_clouds=True)
+    with open_filled(outcome.output) as cube:
+        assert np.array_equal(cube.time, made.days)
+        assert np.array_equal(cube[bands].to_dataarray().transpose("time", ...), made.observed[:, [1, 2, 3, 7]])

@@ -12,23 +12,14 @@ import numpy as np
 import pytest
 import rasterio.shutil
 from affine import Affine
-from loopback import serving
 
 from msi_fill import fill_file, fill_files
 from msi_fill.demo.synthetic import TRANSFORM
 from msi_fill.errors import InputError, OutputError
-from msi_fill.sources import open_scene, remote
+from msi_fill.sources import open_scene
 from msi_fill.sources.raster import open_raster
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setitem(remote.DEFAULTS, "GDAL_HTTP_RETRY_DELAY", "0.001")
-    with serving(tmp_path) as server:
-        yield server
 
 
 def whole(scene):

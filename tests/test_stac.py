@@ -8,7 +8,6 @@ import pystac
 import pytest
 import rasterio
 from affine import Affine
-from loopback import serving
 from rasterio.warp import transform_bounds
 
 from msi_fill import fill_file, fill_files
@@ -16,7 +15,7 @@ from msi_fill.demo import BANDS, landscape
 from msi_fill.demo.synthetic import CRS, TRANSFORM
 from msi_fill.errors import InputError, UsageError
 from msi_fill.options import Options
-from msi_fill.sources import remote, stac
+from msi_fill.sources import stac
 from msi_fill.sources.catalog import Catalog
 
 QUICK = {"method": "linear", "no_clouds": True, "quiet": True}
@@ -29,14 +28,6 @@ AOI = ",".join(map(str, BOX))
 @pytest.fixture(scope="module")
 def place():
     return landscape(SIDE)
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setitem(remote.DEFAULTS, "GDAL_HTTP_RETRY_DELAY", "0.001")
-    with serving(tmp_path) as server:
-        yield server
 
 
 @pytest.fixture

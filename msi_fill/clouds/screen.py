@@ -20,8 +20,9 @@ OVERRULES = 8  # with no reference, the logit from which the network overrules t
 SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a finding may be so much less sure with no cloud among so many cells across
 EDGE_ERROR = 2  # over bright ground, the network cuts a cloud's edge short, and is too sure there
 REACH = 9  # cells across what counts as nearby
+FIELD, CLOUDY = 81, (0.02, 0.1)  # among so many cells across, the shares of sure findings between which all count
 TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
-CLEAR_ENOUGH = 0.5  # the transparency from which a corrected cell is as good as a clear one to learn from
+CLEAR_ENOUGH, SURE_ENOUGH = 0.5, 0.06  # the transparency and error90 of a corrected cell that is good to learn from
 OPAQUE = 0.12  # a cloud that adds less blue than this always leaves a trace of the ground
 LAYER_CHANCE = 0.98  # that a quality layer's flag is right, where nothing else can tell
 DETECTED = 0.85  # with no reference, the detector's chance from which a cell and its neighbours are flagged
@@ -85,8 +86,7 @@ def view(
         means = cells.known_means([image.values[band] for band in bands], [image.known[band] for band in bands])
         values = np.stack(means).clip(-0.1, 2)
         chances = detector.probabilities(values, known, metres, level, alone) if detect else chances
-    can_correct = all(role in correct.CORRECTABLE for role in image.roles)
-    return View(values.astype(np.float16), known, chances.astype(np.float16), layer, level, can_correct)
+    return View(values.astype(np.float16), known, chances.astype(np.float16), layer, level)
 
 
 def judge(date: View, others: Sequence[View]) -> np.ndarray:
@@ -122,10 +122,11 @@ def _verdict(
 ) -> np.ndarray:
     """The layers of a date in which something is flagged."""
     chance, transparency, added = special.expit(logit), found.transparency[0], date.values[0] - found.ground[0]
-    # The network may see new white ground under a cloud that the detector is sure of. It is far more often cloud.
+    poor = (transparency < CLEAR_ENOUGH) | (found.log_error[0] > np.log(SURE_ENOUGH))
+    # The network may see new white ground under a cloud. It is far more often cloud; snow is dark in the SWIR.
     usual = np.median(reference.values[0][reference.known]) if reference.known.any() else np.inf
     whiter = found.ground[0] - np.where(reference.known, reference.values[0], usual)
-    white = flagged & (date.chances[0] > DETECTED) & (whiter > OPAQUE)
+    white = flagged & ((date.chances[0] > DETECTED) | (found.ground[4] > 0.6 * found.ground[0])) & (whiter > OPAQUE)
     found.log_error[0][white] = np.log(2 * whiter[white])
     # A small patch whose texture shows, but which is changed far more than the cells around it, may be ground.
     size = rms(date.values[:4] - found.ground[:4])
@@ -138,7 +139,7 @@ def _verdict(
     found.log_error[0][edge] = np.log(EDGE_ERROR * np.maximum(np.exp(found.log_error[0]), size)[edge])
     flagged = flagged | thick
     spoilt = flagged * np.where(is_shadow, np.uint8(Reason.SHADOW), np.uint8(Reason.CLOUD))
-    hidden = spoilt * ((transparency < CLEAR_ENOUGH) | thick | (not date.can_correct))
+    hidden = spoilt * (poor | thick | (not date.can_correct))
     faint = flagged & ~grow(white, 1) & ((added < OPAQUE) | (transparency > TRACE))
     return np.concatenate([[hidden, spoilt, faint, 0 * spoilt], correct.pack(chance, found) * grow(flagged, 1)])
 
@@ -185,7 +186,8 @@ def _logits(date: View, found: network.Prediction, referenced: np.ndarray) -> tu
 def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenced: np.ndarray) -> np.ndarray:
     """The share of its correction that each cell gets: a finding counts only near a sure one, and fades out from it.
 
-    A faint haze must be surer than the rest, as the air and the season can look just like it over a whole scene.
+    In a field of clouds every finding counts, as the ground between them is seldom clean. Elsewhere a faint haze must
+    be surer than the rest, as the air and the season can look just like it over a whole scene.
     With no sure cloud in sight, so must a shadow, which may be a hillside or a wet field; and so must a patch in a hole
     of the reference, which may be a roof.
     """
@@ -202,7 +204,10 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
 
     # A cell that has a reference must pass its own, higher bar to vouch for one that has none.
     alone = nearby(sure - np.float32(SURE[0] - SURE_ALONE) * referenced) > SURE_ALONE
-    return np.where(referenced, (nearby(sure) - SURE[0]) / (SURE[1] - SURE[0]), alone).clip(0, 1).astype(np.float32)
+    near = (nearby(sure) - SURE[0]) / (SURE[1] - SURE[0])
+    cover = cv2.blur(((sure > SURE[1]) & date.known).astype(np.float32), (FIELD, FIELD))
+    among = (cover - CLOUDY[0]) / (CLOUDY[1] - CLOUDY[0])
+    return np.where(referenced, np.maximum(near, among), alone).clip(0, 1).astype(np.float32)
 
 
 def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:

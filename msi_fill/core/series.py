@@ -12,6 +12,8 @@ from msi_fill.core.result import Summary
 from msi_fill.core.scene import Scene
 from msi_fill.errors import UsageError
 
+OVERPASS = np.timedelta64(5, "m")  # neighbouring tiles are seconds apart, and the next satellite ten minutes or more
+
 
 class MaskScope(Enum):
     TARGET = auto()  # it marks the gaps when this date is filled, and says nothing when the date helps another

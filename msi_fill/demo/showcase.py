@@ -37,7 +37,8 @@ def run(folder: Path = Path("msi-fill-demo"), **options: Any) -> Outcome:
     scene, history = place.save(folder / "scene.tif"), place.save(folder / "history.tif", date=-2)
     series = landscape(SIZE, dates=len(COVER), cover=COVER, days_apart=DAYS_APART, corner=SERIES_SIZE)
     dates, fields = series.save_series(folder / "series"), series.save_fields(folder / "fields.geojson")
-    say(f"Made {scene}, {history}, and {len(dates)} dates in {dates[0].parent}. They are all synthetic.", quiet)
+    items = series.save_items(folder / "items.json")
+    say(f"Made {scene}, {history}, and {len(dates)} dates in {dates[0].parent} and {items}; all synthetic.", quiet)
 
     options["overwrite"] = True
     outcome = fill_file(scene, history=[history], **options)

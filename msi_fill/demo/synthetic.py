@@ -11,7 +11,8 @@ import numpy as np
 import rasterio
 from affine import Affine
 from rasterio.features import shapes
-from rasterio.warp import transform_geom
+from rasterio.transform import array_bounds
+from rasterio.warp import transform_bounds, transform_geom
 
 from msi_fill.demo.ground import WATER, Ground, fractal
 
@@ -67,15 +68,16 @@ class Landscape:
         """(y, x): the scene's clouds and shadows. Everywhere else the scene equals the truth."""
         return np.isin(self.scl[-1], (3, 9))
 
-    def save(self, path: Path, date: int = -1) -> Path:
-        """Write one date as a GeoTIFF of 13 bands and SCL."""
-        layers = np.concatenate([self.observed[date], self.scl[date][None]])
+    def save(self, path: Path, date: int = -1, bands: Sequence[str] = (*BANDS, "SCL")) -> Path:
+        """Write one date as a GeoTIFF."""
+        named = dict(zip(BANDS, self.observed[date], strict=True), SCL=self.scl[date])
+        layers = np.stack([named[band] for band in bands])
         count, height, width = layers.shape
         with rasterio.open(
             path, "w", "GTiff", width, height, count, CRS, TRANSFORM, "uint16", nodata=0, compress="deflate"
         ) as file:
             file.write(layers)
-            file.descriptions = (*BANDS, "SCL")
+            file.descriptions = tuple(bands)
             file.update_tags(DATE=str(self.days[date]), SYNTHETIC="made by msi-fill's demo; not a real place")
         return path
 
@@ -83,6 +85,24 @@ class Landscape:
         """Write every date into `folder`, as DATE.tif."""
         folder.mkdir(parents=True, exist_ok=True)
         return [self.save(folder / f"{day}.tif", date) for date, day in enumerate(self.days)]
+
+    def save_items(self, path: Path, bands: Sequence[str] = ("B02", "B03", "B04", "B08")) -> Path:
+        """Write every date as a STAC Item, with a file for each of these bands in the folder `assets` beside them."""
+        import pystac
+
+        (folder := path.resolve().with_name("assets")).mkdir(parents=True, exist_ok=True)
+        extent = array_bounds(*self.mask.shape, TRANSFORM)
+        west, south, east, north = box = list(transform_bounds(CRS, "OGC:CRS84", *extent))
+        ring = [[west, south], [east, south], [east, north], [west, north], [west, south]]
+        grid = {"proj:epsg": int(CRS.partition(":")[2]), "proj:shape": self.mask.shape, "proj:transform": TRANSFORM[:6]}
+        items, outline = [], {"type": "Polygon", "coordinates": [ring]}
+        for date, day in enumerate(self.days):
+            items.append(pystac.Item(f"demo-{day}", outline, box, day.astype("M8[s]").item(), dict(grid)))
+            for band in bands:
+                file = self.save(folder / f"{day}_{band}.tif", date, [band])
+                items[-1].add_asset(band, pystac.Asset(str(file), media_type=pystac.MediaType.GEOTIFF, roles=["data"]))
+        pystac.ItemCollection(items).save_object(str(path))
+        return path
 
     def save_fields(self, path: Path, count: int = 4) -> Path:
         """Write the outlines of the `count` largest fields as GeoJSON, with the ids A, B and so on."""

@@ -13,7 +13,7 @@ import numpy as np
 from msi_fill.core.grid import Grid
 from msi_fill.core.result import FORMAT, Filled, Summary
 from msi_fill.core.series import Target
-from msi_fill.engine import pipeline, resample
+from msi_fill.engine import pipeline
 from msi_fill.engine.executor import Executor
 from msi_fill.engine.pool import Member, Place
 from msi_fill.errors import InputError, OutputError, TooCloudyError
@@ -45,9 +45,7 @@ class Shared:
         """A `target` that can't be filled is refused before any pixel is read."""
         with self._lock, bounded_cache(self.place.scenes()):
             if self._screened is None:
-                if self.as_one:
-                    resample.check(self.place.series, self.options)
-                checked = pipeline.check_series(self.place.series, self.options)
+                checked = pipeline.check_series(self.place.series, self.options, self.as_one)
                 if target:
                     checked.check(target)
                 self._screened = pipeline.screen(checked, self.executor, self.as_one)

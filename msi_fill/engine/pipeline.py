@@ -52,10 +52,10 @@ class Screened(Checked):
     prepared: Prepared
 
 
-def check_series(series: Series, options: Options) -> Checked:
+def check_series(series: Series, options: Options, on_time_axis: bool = False) -> Checked:
     named = zip(series.acquisitions, keep_own_names([each.scene for each in series.acquisitions]), strict=True)
     series = replace(series, acquisitions=[replace(each, scene=scene) for each, scene in named])
-    if options.resamples:
+    if on_time_axis or options.resamples:
         resample.check(series, options)
     if series.is_cube and all(acquisition.scene.date is not None for acquisition in series.acquisitions):
         series = resample.on_whole_grid(series, options)

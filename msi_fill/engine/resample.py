@@ -10,7 +10,7 @@ import numpy as np
 from msi_fill.core.grid import Window
 from msi_fill.core.patch import LEAST_CLEAR
 from msi_fill.core.scene import Block, Pixels, Scene
-from msi_fill.core.series import Acquisition, Series, Target, helpers
+from msi_fill.core.series import OVERPASS, Acquisition, Series, Target, helpers
 from msi_fill.engine.executor import Executor
 from msi_fill.engine.prepare import Date, prepare, probe_windows
 from msi_fill.engine.request import MOST_DATES, Request
@@ -19,8 +19,6 @@ from msi_fill.options import Options
 from msi_fill.sources.align import GridMap, resample
 from msi_fill.sources.layers import empty_value
 from msi_fill.sources.masks import DECODED
-
-OVERPASS = np.timedelta64(5, "m")  # neighbouring tiles are seconds apart, and the next satellite ten minutes or more
 
 Dates = dict[int, Date]
 

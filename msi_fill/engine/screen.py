@@ -113,7 +113,7 @@ def _view(request: Request, alone: bool, task: tuple[Date, Cells]) -> tuple[scre
     metres = cells.size * request.grid.pixel_size
     level = date.scene.level or ("l1c" if "cirrus" in roles else None)
     own = screen.view(image, layer, cells, metres, level, _is_screened(date), alone)
-    own = replace(own, can_correct=own.can_correct and all(role in CORRECTABLE for role in roles))
+    own = replace(own, can_correct=all(role in CORRECTABLE for role in roles))
     if masked is None or date.screens_without_mask:
         return own, own
     return own, replace(own, known=own.known & (cells.mean(masked.max(axis=0)) == 0))

@@ -17,7 +17,7 @@ from rasterio.warp import transform_bounds
 from msi_fill.core.grid import LON_LAT
 from msi_fill.core.naming import redact
 from msi_fill.core.scene import Scene
-from msi_fill.core.series import days_between, nearest
+from msi_fill.core.series import OVERPASS, days_between, nearest
 from msi_fill.errors import InputError, UsageError
 from msi_fill.options import Options
 from msi_fill.sources import remote, stac
@@ -27,7 +27,6 @@ from msi_fill.sources.stac import Item
 Bounds = tuple[float, float, float, float]  # west, south, east and north, in degrees
 Period = tuple[np.datetime64 | None, np.datetime64 | None]  # both ends are in it; None is open
 
-OVERPASS = np.timedelta64(5, "m")
 MOST_FOUND = 8  # histories that a search opens for a scene
 # The usual collections of each sensor and level, for a search that names none.
 _COLLECTIONS = {

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 import cv2
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -155,6 +156,13 @@ def fit(model: Network, examples: Examples, steps: int, rate: float) -> Network:
     return average.module
 
 
+def load(path: Path) -> Network:
+    model = Network()
+    weights = {each.name: torch.tensor(onnx.numpy_helper.to_array(each)) for each in onnx.load(path).graph.initializer}
+    model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    return model
+
+
 def export(model: Network, path: Path) -> None:
     names, example = ["scene", "reference", "evidence"], tuple(torch.rand(1, count, 32, 32) for count in (6, 6, 8))
     sides = {name: {2: "y", 3: "x"} for name in names}
@@ -172,6 +180,7 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
     "--clear", multiple=True, type=FOLDER, help="A place whose scenes are all clear. In FOLDERS, a rule finds those."
 )
 @click.option("-o", "--output", type=Path, default=network.WEIGHTS, help="By default, the package's own weights.")
+@click.option("--start", type=click.Path(exists=True, path_type=Path), help="Weights to go on from, at a lower --rate.")
 @click.option("--steps", default=30_000, show_default=True)
 @click.option("--rate", default=0.008, show_default=True)
 @click.option("--offset", type=int, help="The scenes' radiometric offset, which is hard to tell on a hazy date.")
@@ -180,6 +189,7 @@ def main(
     folders: tuple[Path, ...],
     clear: tuple[Path, ...],
     output: Path,
+    start: Path | None,
     steps: int,
     rate: float,
     offset: int | None,
@@ -190,7 +200,8 @@ def main(
         raise click.ClickException("no scene is clear; give folders that each hold the dates of one place")
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
-    export(fit(Network().to(memory_format=torch.channels_last), Examples(places, seed), steps, rate), output)
+    model = load(start) if start else Network()
+    export(fit(model.to(memory_format=torch.channels_last), Examples(places, seed), steps, rate), output)
 
 
 if __name__ == "__main__":

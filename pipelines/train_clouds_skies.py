@@ -53,7 +53,8 @@ class Place:
             (date, other)
             for date in self.dates
             for other in self.clear
-            if not date.clear and days_between(date, other) <= 10
+            # Undated scenes may be weeks apart, and would teach that real change under a haze is none.
+            if not date.clear and None not in (date.day, other.day) and days_between(date, other) <= 10
         ]
 
 

@@ -137,6 +137,17 @@ def test_no_cloud_is_left_in_a_real_scene(shared_data, fill, name):
     assert glow(filled, 300) < 0.5 * glow(read(scene), 300)  # some faint haze may stay
 
 
+@pytest.mark.parametrize(
+    ("first", "day", "last"), [("2017-09", "2017-10-23", "2017-12"), ("2018-10-2", "2018-11-27", "2019")]
+)
+def test_a_step_keeps_no_cloud_from_a_date_that_is_hard_to_correct(shared_data, tmp_path, first, day, last):
+    scenes = [path for path in (shared_data / "series/flanders-crops/scenes").iterdir() if first < path.stem < last]
+    outcome = fill_file(scenes, output=tmp_path / "step.nc", at=[day], method="linear", quiet=True)
+    with msi_fill.open_filled(outcome.output) as cube:
+        fields = cube.B02.values[0, :, 36:]  # the village lies to their left
+    assert np.quantile(ndimage.uniform_filter(fields, 3), 0.995) < 0.09 * 10_000
+
+
 def test_an_overcast_scene_is_refused(shared_data, fill, tmp_path):
     with pytest.raises(TooCloudyError, match="too cloudy"):
         fill(shared_data / "cloudy/overcast/scene.tif", shared_data / "cloudy/overcast/history.tif")

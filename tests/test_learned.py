@@ -29,11 +29,13 @@ def exact_spread(values, known, links):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tolerance"), [((31, 40), 1e-4), ((1, 70), 1e-4), ((70, 1), 1e-4), ((161, 150), 0.1)]
+    ("shape", "tolerance"), [((31, 40), 1e-4), ((1, 70), 1e-4), ((70, 1), 1e-4), ((161, 150), 0.1), ((520, 513), 0.1)]
 )
 def test_spreading_solves_its_equation(shape, tolerance):
     rng = np.random.default_rng(0)
-    values, shapes, ease = (ndimage.gaussian_filter(rng.normal(size=shape), sigma) for sigma in (6, 9, 2))
+    values, shapes, ease = (
+        ndimage.gaussian_filter(rng.normal(size=shape), sigma) for sigma in (6, 9 + shape[0] // 20, 2)
+    )
     known = shapes > np.median(shapes)
     ease = (0.4 * np.exp(0.7 * ease / ease.std())).astype(np.float32)
     links = Links(np.pad(ease[:, 1:], [(0, 0), (0, 1)]), np.pad(ease[1:], [(0, 1), (0, 0)]))

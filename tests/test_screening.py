@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from msi_fill.clouds import correct, detector, screen
+from msi_fill.clouds import correct, detector, network, screen
 from msi_fill.clouds.cells import Cells, cell_size
 from msi_fill.clouds.correct import Layer, Sky
 from msi_fill.core.grid import Window
@@ -153,3 +153,15 @@ def test_a_flat_white_sheet_is_cloud_though_the_detector_misses_it(made, views):
     sheet = np.indices((144, 144)).sum(axis=0) < 130
     found = screen.judge(view(np.where(sheet, 6000, made.truth)), [views[1]])
     assert (found[Layer.HIDDEN] == Reason.CLOUD)[CELLS.mean(sheet) == 1].mean() > 0.95
+
+
+def test_the_network_gives_the_same_in_strips(monkeypatch):
+    tall = landscape((600, 60))
+    scene, past = (
+        screen.view(image(each), None, Cells(Window(0, 0, 600, 60), 3), 30, None, True) for each in tall.observed[::-1]
+    )
+    whole = screen.judge(scene, [past])
+    monkeypatch.setattr(network, "STRIP", 70)
+    strips = screen.judge(scene, [past])
+    assert whole[Layer.SPOILT].any() and (strips[Layer.SPOILT] == whole[Layer.SPOILT]).mean() > 0.995
+    assert np.abs(strips.astype(int) - whole).mean() < 0.5

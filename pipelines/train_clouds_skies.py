@@ -53,7 +53,7 @@ class Place:
             (date, other)
             for date in self.dates
             for other in self.clear
-            # Undated scenes may be weeks apart, and would teach that real change under a haze is none.
+            # An undated pair may lie weeks apart, and would teach the network to erase change under a haze.
             if not date.clear and None not in (date.day, other.day) and days_between(date, other) <= 10
         ]
 

@@ -47,4 +47,4 @@ def test_its_items_are_the_same_dates_as_its_files(tmp_path):
     outcome = fill_file(made.save_items(tmp_path / "items.json"), output=tmp_path / "cube.nc", no_clouds=True)
     with open_filled(outcome.output) as cube:
         assert np.array_equal(cube.time, made.days)
-        assert np.array_equal(cube[bands].to_dataarray().transpose("time", ...), made.observed[:, [1, 2, 3, 7]])
+        assert np.allclose(cube[bands].to_dataarray().transpose("time", ...), made.observed[:, [1, 2, 3, 7]] / 10_000)

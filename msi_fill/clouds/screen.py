@@ -16,9 +16,9 @@ SURE = (3.0, 4.6)  # the logits nearby between which a correction grows from not
 PLAIN, PLAIN_LOGIT = 0.06, 1.2  # a correction of this size in reflectance counts as that much surer
 DARK = 0.55  # of the other references' near infrared, below which one may be in shade
 SURE_ALONE = 1.7  # with no reference, the logit nearby from which a finding counts
-OVERRULES = 8  # with no reference, the logit from which the network overrules the detector on a thick cloud
+OVERRULES = 10  # with no reference, the logit from which the network overrules the detector on a thick cloud
 SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a finding may be so much less sure with no cloud among so many cells across
-EDGE_ERROR = 2  # over bright ground, the network cuts a cloud's edge short, and is too sure there
+EDGE_ERROR = 2.6  # over bright ground, the network cuts a cloud's edge short, and is too sure there
 REACH = 9  # cells across what counts as nearby
 FIELD, CLOUDY = 81, (0.02, 0.1)  # among so many cells across, the shares of sure findings between which all count
 TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
@@ -123,10 +123,10 @@ def _verdict(
     """The layers of a date in which something is flagged."""
     chance, transparency, added = special.expit(logit), found.transparency[0], date.values[0] - found.ground[0]
     poor = (transparency < CLEAR_ENOUGH) | (found.log_error[0] > np.log(SURE_ENOUGH))
-    # The network may see new white ground under a cloud. It is far more often cloud; snow is dark in the SWIR.
+    # The network may see new white ground under a cloud. It is far more often cloud.
     usual = np.median(reference.values[0][reference.known]) if reference.known.any() else np.inf
     whiter = found.ground[0] - np.where(reference.known, reference.values[0], usual)
-    white = flagged & ((date.chances[0] > DETECTED) | (found.ground[4] > 0.6 * found.ground[0])) & (whiter > OPAQUE)
+    white = flagged & ((date.chances[0] > DETECTED) | ~_may_be_snow(found.ground)) & (whiter > OPAQUE)
     found.log_error[0][white] = np.log(2 * whiter[white])
     # A small patch whose texture shows, but which is changed far more than the cells around it, may be ground.
     size = rms(date.values[:4] - found.ground[:4])
@@ -191,7 +191,9 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     With no sure cloud in sight, so must a shadow, which may be a hillside or a wet field; and so must a patch in a hole
     of the reference, which may be a roof.
     """
-    plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1)
+    # Over snow, which changes its brightness with the light, any correction is large.
+    snow = _may_be_snow(found.ground) & (found.ground[0] > 2 * OPAQUE)
+    plain = (rms(date.values[:4] - found.ground[:4]) / PLAIN).clip(0, 1) * ~snow
     sure = logit + PLAIN_LOGIT * plain * referenced
     is_shadow = found.logits[1] > 0
     cloud = cv2.dilate(((logit > SURE[1]) & ~is_shadow).view(np.uint8), np.ones((SHADOW_REACH,) * 2, np.uint8))
@@ -208,6 +210,11 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     cover = cv2.blur(((sure > SURE[1]) & date.known).astype(np.float32), (FIELD, FIELD))
     among = (cover - CLOUDY[0]) / (CLOUDY[1] - CLOUDY[0])
     return np.where(referenced, np.maximum(near, among), alone).clip(0, 1).astype(np.float32)
+
+
+def _may_be_snow(ground: np.ndarray) -> np.ndarray:
+    """Unlike cloud, snow is dark in the SWIR. A date without that band has 0 there."""
+    return ground[4] < 0.6 * ground[0]
 
 
 def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:

@@ -88,7 +88,8 @@ def in_python(job, folder, out):
     elif job == "field means":
         cube = msi_fill.open_filled(folder / "cube.nc")
         corners = [(x, y) for x in cube.x.values[:-32:32] for y in cube.y.values[32::32]]
-        rings = [[(x, y), (x + 250, y), (x + 250, y + 250), (x, y + 250), (x, y)] for x, y in corners]
+        side = 25 * cube.rio.resolution()[0]
+        rings = [[(x, y), (x + side, y), (x + side, y + side), (x, y + side), (x, y)] for x, y in corners]
         shapes = [{"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}} for ring in rings]
         crs = {"type": "name", "properties": {"name": str(cube.rio.crs)}}
         cube.msi.field_means({"type": "FeatureCollection", "crs": crs, "features": shapes}).compute()

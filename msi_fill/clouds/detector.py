@@ -42,16 +42,17 @@ def probabilities(
 ) -> np.ndarray:
     """The chances of cloud and of shadow, (2, y, x), from (band, y, x) reflectance on cells of `metres`.
 
-    A date that isn't `alone` will be compared with others, which finds its small clouds. If it is large, a look at
-    half the resolution does for it. That takes a quarter of the time.
+    A date that isn't `alone` will be compared with others, which finds its small clouds. So it is shrunk to fit one
+    chip, or at most to half the resolution, which takes a quarter of the time.
     The networks take black for shadow, so cells that aren't `known` should hold their neighbours' values.
     """
     if not known.any():
         return np.zeros((2, *known.shape), np.float32)
     values = values[: 6 if len(values) == 6 else 4]
     level = level or ("l2a" if np.percentile(values[0, ::2, ::2], 1) < DARKEST_BLUE_FROM_SPACE else "l1c")
-    wanted = 2 * METRES if not alone and max(known.shape) * metres > 2 * CHIP * METRES else METRES
-    scale = metres / wanted if metres < 0.8 * wanted else 1
+    scale = metres / METRES if metres < 0.8 * METRES else 1
+    if not alone:
+        scale = min(scale, max(CHIP / max(known.shape), metres / (2 * METRES)))
     height, width = (max(1, round(side * scale)) for side in known.shape)
     values = np.stack([cv2.resize(band, (width, height), interpolation=cv2.INTER_AREA) for band in values])
     seen = cv2.resize(known.astype(np.float32), (width, height), interpolation=cv2.INTER_AREA) > 0

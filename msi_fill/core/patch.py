@@ -15,6 +15,7 @@ from msi_fill.core.grid import Window
 WHITE = 0.4  # the reflectance that a picture's white becomes, and that the papers and SSIM take as 1
 LEAST_CLEAR = 0.02  # the share of a date that must be clear for it to show ground
 FEWEST_FOR_SERIES = 4  # dated guides
+MANY_PATCHES = 8  # in the sample of a large scene
 
 
 class Reason(IntEnum):

@@ -11,7 +11,7 @@ LEVEL = 0.9
 FEWEST, MOST = 30, 16_000  # hidden pixels
 PENALTY = 0.03
 GROWTH = 0.06  # the power of depth by which the bound grows, past the deepest child mask
-FARTHEST = 64  # depth is only seen within a window's halo
+FARTHEST = 64  # pixels of depth, past which the bound grows no further
 CHANGE = 1.15  # a margin on the size of a change, which varies within it
 # A change in reflectance earns a warning if it may reach this share of the gaps, or this many of their pixels.
 NOTABLE, NOTABLE_SHARE, NOTABLE_PIXELS = 0.015, 0.25, 8000

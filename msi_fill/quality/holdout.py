@@ -6,14 +6,13 @@ import cv2
 import numpy as np
 
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import DEPTH_STEPS, WHITE, Holdout, Patch, Sample, distance_to
+from msi_fill.core.patch import DEPTH_STEPS, MANY_PATCHES, WHITE, Holdout, Patch, Sample, distance_to
 from msi_fill.core.result import SelfCheck
 from msi_fill.quality.error_model import ErrorModel, Hidden, by_kind, quantile
 from msi_fill.quality.indices import error_correlations
 
 SHARE = 0.2  # of the clear pixels, in each fold
 FEWEST_CLEAR = 100
-MANY_PATCHES = 8
 MOST_SCORED, SCORED_SIDE = 16, 128  # squares on which SSIM is measured
 MOST_PASTED = 4  # histories
 

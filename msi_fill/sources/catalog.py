@@ -21,10 +21,9 @@ from msi_fill.core.series import OVERPASS, days_between, nearest
 from msi_fill.errors import InputError, UsageError
 from msi_fill.options import Options
 from msi_fill.sources import remote, stac
-from msi_fill.sources.align import aoi_window, read_aoi
+from msi_fill.sources.align import Bounds, aoi_window, read_aoi
 from msi_fill.sources.stac import Item
 
-Bounds = tuple[float, float, float, float]  # west, south, east and north, in degrees
 Period = tuple[np.datetime64 | None, np.datetime64 | None]  # both ends are in it; None is open
 
 MOST_FOUND = 8  # histories that a search opens for a scene

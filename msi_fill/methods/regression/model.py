@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import FEWEST_FOR_SERIES, ErrorFeatures, Holdout, Image, Patch, Sample, rms
+from msi_fill.core.patch import FEWEST_FOR_SERIES, MANY_PATCHES, ErrorFeatures, Holdout, Image, Patch, Sample, rms
 from msi_fill.methods.base import Context, Estimate, Learned, Model
 from msi_fill.methods.regression import change
 from msi_fill.methods.regression.features import FOR_LARGE_SCENES, FROM_OTHER_DATES, FROM_OWN_BANDS, FROM_SERIES, Tuning
@@ -18,7 +18,6 @@ from msi_fill.methods.regression.temporal import CELL, Temporal, enlarged
 FEWEST_COMPLETE = 200  # pixels that have all their bands
 # A series has many dates to fill, so each one's networks train by the share of it that is gap.
 SMALL_GAPS, EFFORT_FOR_GAPS, MOST_EFFORT = 0.04, 2.0, 0.6
-MANY_PATCHES = 8
 FEWEST_PAIRS = 8  # of neighbouring pixels, to tell that a column repeats
 LEFT_OUT, LEFT_OUT_SIDE = 8, 48  # dates on which the temporal estimate is tried, and the square that each gives
 LEFT_OUT_FROM = 12  # dates that estimate each of those

@@ -20,7 +20,7 @@ import click
 
 FULL_TILE = 10980
 METHODS = ("linear", "internal")
-INTERFACES = ("command", "file", "numpy", "accessor")
+INTERFACES = ("command", "file", "numpy", "accessor", "to_raster")
 COLUMNS = ("size", "cover", "method", "interface", "gaps", "seconds", "floors", "peak_gb")
 EXISTING = click.Path(exists=True, path_type=Path)
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,25 +50,41 @@ def numpy(scene, history, mask, output, options):
             out.write(filled)
 
 
-def accessor(scene, history, mask, output, options):
-    import threading
-
+def lazy_fill(scene, history, mask, options):
     import dask
     import rioxarray
 
     import msi_fill  # noqa: F401
 
+    dask.config.set(num_workers=options["workers"])
     chunks = {"band": -1, "y": SIDE, "x": SIDE}
     scene, history, mask = (p and rioxarray.open_rasterio(p, chunks=chunks, lock=False) for p in (scene, history, mask))
-    filled = scene.msi.fill(history=history, mask=mask, **options).reset_coords(drop=True)
-    with dask.config.set(num_workers=options["workers"]), rasterio.Env(GDAL_CACHEMAX=256 << 20):
-        filled.rio.write_crs(scene.rio.crs).rio.to_raster(
-            output, lock=threading.Lock(), **creation_options(filled.dtype, 1)
-        )
+    return scene.msi.fill(history=history, mask=mask, **options).reset_coords(drop=True).rio.write_crs(scene.rio.crs)
+
+
+def accessor(scene, history, mask, output, options):
+    """Into a file that stays open, and so keeps the codec that the other jobs write with."""
+    filled = lazy_fill(scene, history, mask, options)
+    with rasterio.Env(GDAL_CACHEMAX=256 << 20), rasterio.open(scene) as source:
+        profile = source.profile | creation_options(filled.dtype, options["workers"])
+        with rasterio.open(output, "w", **profile) as target:
+
+            class Windows:
+                def __setitem__(self, key, values):
+                    target.write(values, window=Window.from_slices(*key[1:]))
+
+            filled.data.store(Windows(), lock=threading.Lock())
+
+
+def to_raster(scene, history, mask, output, options):
+    """rioxarray reopens the file for each chunk, and GDAL then compresses at its default level, which is slower."""
+    filled = lazy_fill(scene, history, mask, options)
+    with rasterio.Env(GDAL_CACHEMAX=256 << 20):
+        filled.rio.to_raster(output, lock=threading.Lock(), **creation_options(filled.dtype, 1))
 
 
 if __name__ == "__main__":
     interface, *arguments = json.loads(sys.argv[1])
     start = time.perf_counter()
-    {"floor": floor, "file": file, "numpy": numpy, "accessor": accessor}[interface](*arguments)
+    {"floor": floor, "file": file, "numpy": numpy, "accessor": accessor, "to_raster": to_raster}[interface](*arguments)
     print(time.perf_counter() - start)

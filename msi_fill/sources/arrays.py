@@ -185,7 +185,7 @@ class _Chunks:
     def _chunk(self, index: tuple[int, ...]) -> np.ndarray:
         with self._loading.setdefault(index, threading.Lock()):
             if kept := spool.get((self._token, index)):
-                return np.ma.masked_array(*kept) if len(kept) > 1 else kept[0]
+                return np.ma.masked_array(kept[0], kept[1]) if len(kept) > 1 else kept[0]
             if (chunk := self._unspooled.get(index)) is None:
                 chunk = np.asanyarray(self._compute(self._tasks[index]))
                 parts = [np.ma.getdata(chunk), np.ma.getmaskarray(chunk)] if np.ma.is_masked(chunk) else [chunk]

@@ -116,6 +116,15 @@ def test_what_no_date_sees_is_filled_only_near_clear_ground(wide, wide_fill, hol
     assert np.nanmedian(quality.error90[mask]) > np.median(guided[mask])
 
 
+def test_a_narrow_hole_in_the_history_is_closed_deep_in_a_gap(wide):
+    mask, hole = np.zeros((2, *wide.mask.shape), bool)
+    mask[50:170, 50:170], hole[90:130, 95:125] = True, True
+    filled, quality = fill(wide.truth, np.where(hole, 0, wide.history), mask)
+    np.testing.assert_array_equal(quality.source, np.where(hole, Source.SCENE_ALONE, Source.OTHER_DATE) * mask)
+    errors = np.sqrt(np.square(filled.astype(float) - wide.truth).mean(axis=0))
+    assert (errors <= quality.error90)[hole].mean() > 0.8
+
+
 @pytest.mark.parametrize("bands", [[5], [0, 4, 5, 6, 7, 8, 9, 10, 11, 12]])
 def test_a_pixels_other_bands_fill_those_it_lacks(wide, wide_fill, bands):
     mask = np.zeros(wide.truth.shape, bool)

@@ -189,7 +189,7 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     In a field of clouds every finding counts, as the ground between them is seldom clean. Elsewhere a faint haze must
     be surer than the rest, as the air and the season can look just like it over a whole scene.
     With no sure cloud in sight, so must a shadow, which may be a hillside or a wet field; and so must a patch in a hole
-    of the reference, which may be a roof.
+    of the reference, which may be a roof. The network carries its opinion of that patch a little past the hole's edge.
     """
     # Over snow, which changes its brightness with the light, any correction is large.
     snow = _may_be_snow(found.ground) & (found.ground[0] > 2 * OPAQUE)
@@ -197,7 +197,7 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     sure = logit + PLAIN_LOGIT * plain * referenced
     is_shadow = found.logits[1] > 0
     cloud = cv2.dilate(((logit > SURE[1]) & ~is_shadow).view(np.uint8), np.ones((SHADOW_REACH,) * 2, np.uint8))
-    sure -= NO_CLOUD_LOGIT * ((cloud == 0) & np.where(referenced, is_shadow, referenced.any()))
+    sure -= NO_CLOUD_LOGIT * ((cloud == 0) & np.where(grow(~referenced, 2), referenced.any(), is_shadow))
     if date.layer is not None:
         sure += SURE[1] * ((date.layer > 0) & (logit > 0))
 

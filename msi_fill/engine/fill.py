@@ -8,7 +8,7 @@ import numpy as np
 
 from msi_fill.clouds.correct import CORRECTABLE, ODD_STEP, Layer, Sky, fill_weight
 from msi_fill.core.grid import Window
-from msi_fill.core.patch import Image, Patch, Reason, Source, bounds, distance_to, rms
+from msi_fill.core.patch import Image, Patch, Reason, Source, bounds, distance_to, grow, rms
 from msi_fill.core.result import Filled, Summary, count_difficulty, count_pixels, round_bound
 from msi_fill.core.scene import Block, Scene
 from msi_fill.engine.learn import Fitted
@@ -205,7 +205,9 @@ def _source(patch: Patch, observed: Image, reach: int | None, from_other_dates_a
         return np.where(helped, np.uint8(Source.OTHER_DATES_ALONE), np.uint8(Source.EMPTY))
     source = np.where(helped, np.uint8(Source.OTHER_DATE), np.uint8(Source.SCENE_ALONE))
     if reach is not None and not helped.all():
-        source[~helped & (distance_to(observed.glimpsed) > reach)] = Source.EMPTY
+        # A narrow hole in the guides is closed from the fill around it, however deep in the gap it lies.
+        wide = grow(~grow(helped | observed.glimpsed, reach // 2), reach // 2)
+        source[wide & (distance_to(observed.glimpsed) > reach)] = Source.EMPTY
     return source
 
 

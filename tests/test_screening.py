@@ -165,3 +165,30 @@ def test_the_network_gives_the_same_in_strips(monkeypatch):
     strips = screen.judge(scene, [past])
     assert whole[Layer.SPOILT].any() and (strips[Layer.SPOILT] == whole[Layer.SPOILT]).mean() > 0.995
     assert np.abs(strips.astype(int) - whole).mean() < 0.5
+
+
+def findings(monkeypatch, date, reference, logit):
+    """What is flagged when the network gives these logits, and sees a faint haze everywhere."""
+    ones = np.ones((1, *logit.shape), np.float32)
+    ground = date.values.astype(np.float32) - np.float32(0.01)
+    found = network.Prediction(
+        np.stack([logit, -ones[0]]), ground, ones.repeat(3, 0), 0 * ones.repeat(2, 0), ones, -5 * ones
+    )
+    monkeypatch.setattr(network, "predict", lambda *_, **__: found)
+    return screen.judge(date, [reference])[Layer.SPOILT] > 0
+
+
+def test_a_faint_veil_counts_where_it_joins_a_sure_cloud(views, monkeypatch):
+    logit = np.full((48, 48), -4, np.float32)
+    logit[4:8], logit[30:34], logit[4:8, :4] = 1, 1, 8
+    flagged = findings(monkeypatch, views[1], replace(views[1], days=10), logit)
+    assert flagged[4:8, :26].all()
+    assert not flagged[4:8, 40:].any()
+    assert not flagged[30:34].any()
+
+
+def test_the_rim_of_a_hole_in_the_reference_is_doubted_like_the_hole(views, monkeypatch):
+    logit, known = np.full((48, 48), -4, np.float32), np.ones((48, 48), bool)
+    logit[20:22, 20:28], known[10:20, 20:28] = 4.2, False
+    assert findings(monkeypatch, views[1], replace(views[1], days=10), logit).any()
+    assert not findings(monkeypatch, views[1], replace(views[1], days=10, known=known), logit).any()

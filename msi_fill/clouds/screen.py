@@ -20,7 +20,7 @@ OVERRULES = 10  # with no reference, the logit from which the network overrules 
 SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a finding may be so much less sure with no cloud among so many cells across
 EDGE_ERROR = 2.6  # over bright ground, the network cuts a cloud's edge short, and is too sure there
 REACH = 9  # cells across what counts as nearby
-FIELD, CLOUDY = 81, (0.02, 0.1)  # among so many cells across, the shares of sure findings between which all count
+JOINED = 24  # cells: so far from a sure finding, one that joins it counts in full
 TRACE = 0.35  # the transparency from which a thicker cloud leaves a trace of the ground
 CLEAR_ENOUGH, SURE_ENOUGH = 0.5, 0.06  # the transparency and error90 of a corrected cell that is good to learn from
 OPAQUE = 0.12  # a cloud that adds less blue than this always leaves a trace of the ground
@@ -186,8 +186,8 @@ def _logits(date: View, found: network.Prediction, referenced: np.ndarray) -> tu
 def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenced: np.ndarray) -> np.ndarray:
     """The share of its correction that each cell gets: a finding counts only near a sure one, and fades out from it.
 
-    In a field of clouds every finding counts, as the ground between them is seldom clean. Elsewhere a faint haze must
-    be surer than the rest, as the air and the season can look just like it over a whole scene.
+    A veil that runs on from a sure cloud counts in full. Elsewhere a faint haze must be surer than the rest, as the air
+    and the season can look just like it over a whole scene.
     With no sure cloud in sight, so must a shadow, which may be a hillside or a wet field; and so must a patch in a hole
     of the reference, which may be a roof. The network carries its opinion of that patch a little past the hole's edge.
     """
@@ -206,10 +206,11 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
 
     # A cell that has a reference must pass its own, higher bar to vouch for one that has none.
     alone = nearby(sure - np.float32(SURE[0] - SURE_ALONE) * referenced) > SURE_ALONE
-    near = (nearby(sure) - SURE[0]) / (SURE[1] - SURE[0])
-    cover = cv2.blur(((sure > SURE[1]) & date.known).astype(np.float32), (FIELD, FIELD))
-    among = (cover - CLOUDY[0]) / (CLOUDY[1] - CLOUDY[0])
-    return np.where(referenced, np.maximum(near, among), alone).clip(0, 1).astype(np.float32)
+    certain = (sure > SURE[1]) & date.known
+    count, patches = cv2.connectedComponents(((logit > 0) & date.known).view(np.uint8))
+    joined = (np.bincount(patches[certain], minlength=count) > 0)[patches] & grow(certain, JOINED)
+    near = (nearby(np.where(joined, np.maximum(sure, SURE[1]), sure)) - SURE[0]) / (SURE[1] - SURE[0])
+    return np.where(referenced, near, alone).clip(0, 1).astype(np.float32)
 
 
 def _may_be_snow(ground: np.ndarray) -> np.ndarray:

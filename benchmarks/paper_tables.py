@@ -107,7 +107,9 @@ class Fills:
             history = self.case.histories
             output = self.scratch / f"{row.name.replace(':', '-')}.tif"
             scene, mask = self._inputs(row.rgb_known)
-            fill_file(scene, history, mask, output, overwrite=True, no_clouds=True, device=device, **options)
+            # Undeclared, the mask looks inverted where pale desert lies around a gap that is painted like sand.
+            common = {"overwrite": True, "no_clouds": True, "mask_coding": "binary", "device": device}
+            fill_file(scene, history, mask, output, **common, **options)
             self.done[key] = output
         return self.done[key]
 

@@ -18,6 +18,7 @@ DARK = 0.55  # of the other references' near infrared, below which one may be in
 SURE_ALONE = 1.7  # with no reference, the logit nearby from which a finding counts
 OVERRULES = 10  # with no reference, the logit from which the network overrules the detector on a thick cloud
 SHADOW_REACH, NO_CLOUD_LOGIT = 301, 1.8  # a finding may be so much less sure with no cloud among so many cells across
+SURE_THICK = 7  # the logit that nearly every thick cloud reaches somewhere, and a new white roof doesn't
 EDGE_ERROR = 2.6  # over bright ground, the network cuts a cloud's edge short, and is too sure there
 REACH = 9  # cells across what counts as nearby
 JOINED = 24  # cells: so far from a sure finding, one that joins it counts in full
@@ -131,7 +132,8 @@ def _verdict(
     # A small patch whose texture shows, but which is changed far more than the cells around it, may be ground.
     size = rms(date.values[:4] - found.ground[:4])
     lone = (transparency > TRACE / 2) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
-    chance[white | grow(lone, 1)] *= correct.DOUBTFUL**2
+    bright = flagged & (added > OPAQUE) & reference.known
+    chance[white | grow(lone | (bright & ~_joined(bright, logit > SURE_THICK)), 1)] *= correct.DOUBTFUL**2
     # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
     core = white | (flagged & ((added > OPAQUE) | ((transparency < TRACE) & ~is_shadow)))
     thick = grow(core, 2 if reference.known.any() else 1) & date.known
@@ -207,10 +209,15 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     # A cell that has a reference must pass its own, higher bar to vouch for one that has none.
     alone = nearby(sure - np.float32(SURE[0] - SURE_ALONE) * referenced) > SURE_ALONE
     certain = (sure > SURE[1]) & date.known
-    count, patches = cv2.connectedComponents(((logit > 0) & date.known).view(np.uint8))
-    joined = (np.bincount(patches[certain], minlength=count) > 0)[patches] & grow(certain, JOINED)
+    joined = _joined((logit > 0) & date.known, certain) & grow(certain, JOINED)
     near = (nearby(np.where(joined, np.maximum(sure, SURE[1]), sure)) - SURE[0]) / (SURE[1] - SURE[0])
     return np.where(referenced, near, alone).clip(0, 1).astype(np.float32)
+
+
+def _joined(cells: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The patches of `cells` that hold one of the `seeds`."""
+    count, patches = cv2.connectedComponents(cells.view(np.uint8))
+    return (np.bincount(patches[cells & seeds], minlength=count) > 0)[patches]
 
 
 def _may_be_snow(ground: np.ndarray) -> np.ndarray:

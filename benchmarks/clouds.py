@@ -92,6 +92,29 @@ class Bench:
                 f"{np.mean(replaced):.0%} of {len(replaced)} filled"
             )
 
+    def doubt(self) -> None:
+        """What two dates can't settle: a new white roof beside clouds, and a small cloud in the history under a gap."""
+        rows, columns = abs(np.indices((256, 256)) - 128)
+        roof, puff = (rows < 12) & (columns < 15), ((9 - np.hypot(rows, columns)) / 4).clip(0, 1)
+        cloudy, within = read(self.data / "cloudy/suburb/scene.tif"), {"roof": [], "cloud in the history": []}
+        cloud = ndimage.gaussian_filter(1.0 * (np.hypot(rows, np.indices((256, 256))[1] - 70) < 25), 3)
+        white = cloudy[:, cloudy[1] > np.quantile(cloudy[1], 0.999)].mean(axis=1)[:, None, None]
+        for case in self.hosts:
+            truth, past = read(case / "truth.tif"), case / "history-1.tif"
+            roofed, gap = blend(truth, 1.3 * white, 0.8 * roof), (rows < 50) & (columns < 50)
+            scene = self.saved(blend(roofed, CLOUD[:, None, None], cloud), case)
+            spoilt = self.saved(blend(read(past), white, puff), case, "history")
+            runs = (
+                self.fill(scene, past),
+                self.fill(case / "truth.tif", spoilt, self.saved(1 * gap[None], case, "mask")),
+            )
+            for found, (filled, _, bound), ground, where in zip(
+                within.values(), runs, (roofed, truth), (roof, puff == 1), strict=True
+            ):
+                found.append(np.mean((np.sqrt(np.square(filled - 1.0 * ground).mean(axis=0)) <= bound)[where]))
+        for name, found in within.items():
+            print(f"{name}: {np.mean(found):.0%} kept or within error90 on average, {min(found):.0%} at least")
+
     def rim(self) -> None:
         """Real clouds under a mask that misses their edge, against the whole mask."""
         cloudy, growth = read(self.data / "cloudy/tropical/scene.tif"), []
@@ -125,7 +148,7 @@ class Bench:
 
 
 def main() -> None:
-    checks = ["cloudy", "clear", "events", "bounds", "rim", "series"]
+    checks = ["cloudy", "clear", "events", "bounds", "doubt", "rim", "series"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--method", default="linear")

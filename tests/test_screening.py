@@ -143,6 +143,13 @@ def test_something_odd_is_noted_only_where_no_other_date_confirms_it(made):
     assert ((found[Layer.ODD] * correct.ODD_STEP > 0.3) | (found[Layer.HIDDEN] > 0)).all()
 
 
+def test_a_cloud_of_a_few_cells_in_a_hole_of_the_reference_is_odd_or_hidden(made):
+    spotted, other = made.history.copy(), view(made.history, days=10)
+    spotted[:, 66:72, 66:72], other.known[10:36, 10:36] = 3500, False
+    found = screen.judge(view(spotted), [other])[:, 22:24, 22:24]
+    assert ((found[Layer.ODD] * correct.ODD_STEP > 0.1) | (found[Layer.HIDDEN] > 0)).all()
+
+
 def test_a_hazy_reference_that_the_detector_passes_hides_no_haze(made, views):
     hazy = replace(views[1], values=0.85 * views[1].values + np.float16(0.07))
     others = [replace(each, days=days) for each, days in ((hazy, -5), (views[1], -10), (views[1], -15))]
@@ -192,3 +199,15 @@ def test_the_rim_of_a_hole_in_the_reference_is_doubted_like_the_hole(views, monk
     logit[20:22, 20:28], known[10:20, 20:28] = 4.2, False
     assert findings(monkeypatch, views[1], replace(views[1], days=10), logit).any()
     assert not findings(monkeypatch, views[1], replace(views[1], days=10, known=known), logit).any()
+
+
+@pytest.mark.parametrize(("peak", "is_doubtful"), [(6, True), (9, False)])
+def test_a_bright_patch_may_be_ground_unless_some_of_it_is_surely_cloud(views, monkeypatch, peak, is_doubtful):
+    logit, values = np.full((48, 48), -4, np.float32), views[1].values.copy()
+    logit[10:20, 10:20], logit[11, 11], values[:, 10:20, 10:20] = 5, peak, 0.55
+    ones = np.ones((3, 48, 48), np.float32)
+    ground, transparency = views[1].values.astype(np.float32), ones[:1] * (logit < 0)
+    found = network.Prediction(np.stack([logit, -ones[0]]), ground, ones, ones[:2], transparency, -4 * ones[:1])
+    monkeypatch.setattr(network, "predict", lambda *_, **__: found)
+    sky = Sky(screen.judge(replace(views[1], values=values), [replace(views[1], days=10)]), CELLS)
+    assert (sky.doubtful[36:54, 36:54] == is_doubtful).all()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
-from scipy import fft, special
+from scipy import fft, ndimage, special
 
 from msi_fill.clouds import correct, detector, network
 from msi_fill.clouds.cells import Cells
@@ -107,7 +107,8 @@ def judge(date: View, others: Sequence[View]) -> np.ndarray:
     flagged = (logit > 0) & (strength > 0) & date.known
     if flagged.any():
         layers = _verdict(date, reference, found.weakened(strength, _six(date.values)), logit, flagged, is_shadow)
-    layers[Layer.ODD] = (_oddness(date, confirmed & ~flagged, ~confirmed & ~flagged) / correct.ODD_STEP).clip(0, 255)
+    odd = _oddness(date, confirmed & ~flagged, ~confirmed & ~flagged, logit > 0)
+    layers[Layer.ODD] = (odd / correct.ODD_STEP).clip(0, 255)
     if date.layer is not None:
         layers[: Layer.FAINT, date.layer == Reason.NODATA.value] = Reason.NODATA
     return layers
@@ -225,8 +226,8 @@ def _may_be_snow(ground: np.ndarray) -> np.ndarray:
     return ground[4] < 0.6 * ground[0]
 
 
-def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarray:
-    """The RMS departure of unconfirmed patches that look like none of the usual cells; 0 elsewhere.
+def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray, suspected: np.ndarray) -> np.ndarray:
+    """The RMS departure of unconfirmed patches that are suspected, or look like none of the usual cells; else 0.
 
     It may be a small cloud, a shadow or snow, or just as well a lake. Only another date could tell.
     """
@@ -234,12 +235,16 @@ def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray) -> np.ndarr
     if np.count_nonzero(usual) < 100 or not unconfirmed.any():
         return np.zeros(usual.shape, np.float32)
     sample = date.values[:, usual][:, :: 1 + np.count_nonzero(usual) // 10_000].astype(np.float32)
-    values, typical = date.values[:, unconfirmed].astype(np.float32), np.median(sample, axis=1, keepdims=True)
+    around = unconfirmed | (usual & grow(unconfirmed, 1))
+    values, typical = date.values[:, around].astype(np.float32), np.median(sample, axis=1, keepdims=True)
     seen, asked = (np.log(each.clip(0) + 0.02) - np.log(typical.clip(0) + 0.02) for each in (sample, values))
     whitening = np.linalg.inv(np.linalg.cholesky(np.cov(seen) + 0.05**2 * np.eye(len(seen)))).astype(np.float32)
-    size = np.zeros(usual.shape, np.float32)
-    size[unconfirmed] = rms(values - typical) * (rms(whitening @ asked) > np.quantile(rms(whitening @ seen), USUAL))
-    patches = cv2.morphologyEx((size > 0).view(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))
+    size, strange = np.zeros(usual.shape, np.float32), np.zeros_like(usual)
+    size[around] = rms(values - typical)
+    strange[around] = rms(whitening @ asked) > np.quantile(rms(whitening @ seen), USUAL)
+    # A narrow patch that runs on into the confirmed ground is a river or a road.
+    narrow = ndimage.binary_opening(strange & ~_joined(strange, usual), np.ones((2, 2)))
+    patches = (ndimage.binary_opening(strange, np.ones((3, 3))) | narrow | suspected) & unconfirmed
     return cv2.dilate(size * patches, np.ones((3, 3), np.uint8))
 
 

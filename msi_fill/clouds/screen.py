@@ -218,7 +218,7 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
 def _joined(cells: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """The patches of `cells` that hold one of the `seeds`."""
     count, patches = cv2.connectedComponents(cells.view(np.uint8))
-    return (np.bincount(patches[cells & seeds], minlength=count) > 0)[patches]
+    return (np.bincount(patches[cells & seeds], minlength=count) > 0)[np.asarray(patches, np.int32)]
 
 
 def _may_be_snow(ground: np.ndarray) -> np.ndarray:

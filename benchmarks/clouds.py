@@ -13,7 +13,7 @@ from cases import read, rmse, write
 from scipy import ndimage
 
 from msi_fill import fill_file, fill_files
-from msi_fill.core.patch import Source
+from msi_fill.core.patch import Source, rms
 from msi_fill.demo import BANDS
 from msi_fill.demo.ground import fractal
 from msi_fill.demo.synthetic import CLOUD, EVENTS, blend, overcast, paint
@@ -80,7 +80,7 @@ class Bench:
                 hazy = truth + depth * (CLOUD[:, None, None] - truth)
                 scene = overcast(rng, truth, 0.35)[0] if sky == "cumulus" else hazy
                 filled, source, bound = self.fill(self.saved(scene, case), case / "history-1.tif")
-                error = np.sqrt(np.square(filled - truth).mean(axis=0))
+                error = rms(filled - truth)
                 for kind, found in within.items():
                     found.extend((error <= bound)[source == kind])
                 before.append(rmse(scene, truth, source != Source.EMPTY))
@@ -104,14 +104,10 @@ class Bench:
             roofed, gap = blend(truth, 1.3 * white, 0.8 * roof), (rows < 50) & (columns < 50)
             scene = self.saved(blend(roofed, CLOUD[:, None, None], cloud), case)
             spoilt = self.saved(blend(read(past), white, puff), case, "history")
-            runs = (
-                self.fill(scene, past),
-                self.fill(case / "truth.tif", spoilt, self.saved(1 * gap[None], case, "mask")),
-            )
-            for found, (filled, _, bound), ground, where in zip(
-                within.values(), runs, (roofed, truth), (roof, puff == 1), strict=True
-            ):
-                found.append(np.mean((np.sqrt(np.square(filled - 1.0 * ground).mean(axis=0)) <= bound)[where]))
+            filled, _, bound = self.fill(scene, past)
+            within["roof"].append(np.mean((rms(filled - 1.0 * roofed) <= bound)[roof]))
+            filled, _, bound = self.fill(case / "truth.tif", spoilt, self.saved(1 * gap[None], case, "mask"))
+            within["cloud in the history"].append(np.mean((rms(filled - 1.0 * truth) <= bound)[puff == 1]))
         for name, found in within.items():
             print(f"{name}: {np.mean(found):.0%} kept or within error90 on average, {min(found):.0%} at least")
 

@@ -174,14 +174,16 @@ def test_the_network_gives_the_same_in_strips(monkeypatch):
     assert np.abs(strips.astype(int) - whole).mean() < 0.5
 
 
+def stub_network(monkeypatch, logit, ground, transparency):
+    ones = np.ones((3, *logit.shape), np.float32)
+    logits, transparency = np.stack([logit, -ones[0]]), ones[:1] * transparency
+    found = network.Prediction(logits, ground.astype(np.float32), ones, 0 * ones[:2], transparency, -4 * ones[:1])
+    monkeypatch.setattr(network, "predict", lambda *_, **__: found)
+
+
 def findings(monkeypatch, date, reference, logit):
     """What is flagged when the network gives these logits, and sees a faint haze everywhere."""
-    ones = np.ones((1, *logit.shape), np.float32)
-    ground = date.values.astype(np.float32) - np.float32(0.01)
-    found = network.Prediction(
-        np.stack([logit, -ones[0]]), ground, ones.repeat(3, 0), 0 * ones.repeat(2, 0), ones, -5 * ones
-    )
-    monkeypatch.setattr(network, "predict", lambda *_, **__: found)
+    stub_network(monkeypatch, logit, date.values.astype(np.float32) - 0.01, 1)
     return screen.judge(date, [reference])[Layer.SPOILT] > 0
 
 
@@ -205,9 +207,6 @@ def test_the_rim_of_a_hole_in_the_reference_is_doubted_like_the_hole(views, monk
 def test_a_bright_patch_may_be_ground_unless_some_of_it_is_surely_cloud(views, monkeypatch, peak, is_doubtful):
     logit, values = np.full((48, 48), -4, np.float32), views[1].values.copy()
     logit[10:20, 10:20], logit[11, 11], values[:, 10:20, 10:20] = 5, peak, 0.55
-    ones = np.ones((3, 48, 48), np.float32)
-    ground, transparency = views[1].values.astype(np.float32), ones[:1] * (logit < 0)
-    found = network.Prediction(np.stack([logit, -ones[0]]), ground, ones, ones[:2], transparency, -4 * ones[:1])
-    monkeypatch.setattr(network, "predict", lambda *_, **__: found)
+    stub_network(monkeypatch, logit, views[1].values, logit < 0)
     sky = Sky(screen.judge(replace(views[1], values=values), [replace(views[1], days=10)]), CELLS)
     assert (sky.doubtful[36:54, 36:54] == is_doubtful).all()

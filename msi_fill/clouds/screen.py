@@ -10,6 +10,7 @@ from scipy import fft, ndimage, special
 from msi_fill.clouds import correct, detector, network
 from msi_fill.clouds.cells import Cells
 from msi_fill.clouds.correct import Layer
+from msi_fill.clouds.footprint import joined
 from msi_fill.core.patch import Image, Reason, grow, rms
 
 SURE = (3.0, 4.6)  # the logits nearby between which a correction grows from nothing to its full strength
@@ -133,8 +134,9 @@ def _verdict(
     # A small patch whose texture shows, but which is changed far more than the cells around it, may be ground.
     size = rms(date.values[:4] - found.ground[:4])
     lone = (transparency > TRACE / 2) & (size > 2 * cv2.blur(size, (3 * REACH, 3 * REACH)) + PLAIN / 3)
+    # So may a bright patch that is nowhere surely cloud.
     bright = flagged & (added > OPAQUE) & reference.known
-    chance[white | grow(lone | (bright & ~_joined(bright, logit > SURE_THICK)), 1)] *= correct.DOUBTFUL**2
+    chance[white | grow(lone | (bright & ~joined(bright, logit > SURE_THICK)), 1)] *= correct.DOUBTFUL**2
     # The edge of a thick cloud cuts through cells, which then look clearer than some of their pixels are.
     core = white | (flagged & ((added > OPAQUE) | ((transparency < TRACE) & ~is_shadow)))
     thick = grow(core, 2 if reference.known.any() else 1) & date.known
@@ -210,15 +212,9 @@ def _strength(date: View, found: network.Prediction, logit: np.ndarray, referenc
     # A cell that has a reference must pass its own, higher bar to vouch for one that has none.
     alone = nearby(sure - np.float32(SURE[0] - SURE_ALONE) * referenced) > SURE_ALONE
     certain = (sure > SURE[1]) & date.known
-    joined = _joined((logit > 0) & date.known, certain) & grow(certain, JOINED)
-    near = (nearby(np.where(joined, np.maximum(sure, SURE[1]), sure)) - SURE[0]) / (SURE[1] - SURE[0])
+    veil = joined((logit > 0) & date.known, certain) & grow(certain, JOINED)
+    near = (nearby(np.where(veil, np.maximum(sure, SURE[1]), sure)) - SURE[0]) / (SURE[1] - SURE[0])
     return np.where(referenced, near, alone).clip(0, 1).astype(np.float32)
-
-
-def _joined(cells: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """The patches of `cells` that hold one of the `seeds`."""
-    count, patches = cv2.connectedComponents(cells.view(np.uint8))
-    return (np.bincount(patches[cells & seeds], minlength=count) > 0)[np.asarray(patches, np.int32)]
 
 
 def _may_be_snow(ground: np.ndarray) -> np.ndarray:
@@ -243,7 +239,7 @@ def _oddness(date: View, usual: np.ndarray, unconfirmed: np.ndarray, suspected: 
     size[around] = rms(values - typical)
     strange[around] = rms(whitening @ asked) > np.quantile(rms(whitening @ seen), USUAL)
     # A narrow patch that runs on into the confirmed ground is a river or a road.
-    narrow = ndimage.binary_opening(strange & ~_joined(strange, usual), np.ones((2, 2)))
+    narrow = ndimage.binary_opening(strange & ~joined(strange, usual), np.ones((2, 2)))
     patches = (ndimage.binary_opening(strange, np.ones((3, 3))) | narrow | suspected) & unconfirmed
     return cv2.dilate(size * patches, np.ones((3, 3), np.uint8))
 
